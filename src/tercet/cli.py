@@ -1,0 +1,65 @@
+"""The `tercet` command, which each `main.py` also calls."""
+
+import importlib
+import logging
+import os
+import sys
+import time
+
+from tercet.config.demo import DemoConfig
+from tercet.config.errors import RunError, UsageError
+from tercet.config.parse import parse
+from tercet.config.rlhf import RlhfConfig
+from tercet.config.supervised import RewardConfig, SftConfig
+
+# A command's module is imported only after its flags have passed, since torch takes seconds to load.
+COMMANDS: dict[str, tuple[type, str]] = {
+    "sft": (SftConfig, "tercet.stages.sft"),
+    "reward": (RewardConfig, "tercet.stages.reward"),
+    "rlhf": (RlhfConfig, "tercet.stages.rlhf.loop"),
+    "demo": (DemoConfig, "tercet.tools.demo"),
+}
+# A launcher kills every rank once one exits. The others wait this long, so that a mistake is reported once,
+# by the node's first rank, and is still reported if only they have met it.
+GRACE_SECONDS = 20
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # The launcher's --local_rank=N repeats the LOCAL_RANK variable.
+    arguments = [a for a in (sys.argv[1:] if arguments is None else arguments) if not a.startswith("--local_rank=")]
+    first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    try:
+        _dispatch(arguments, first_on_node)
+    except RunError as error:
+        time.sleep(0 if first_on_node else GRACE_SECONDS)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except SystemExit as stop:  # tyro has printed the help, or what is wrong with the flags
+        time.sleep(0 if first_on_node or not stop.code else GRACE_SECONDS)
+        raise
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _dispatch(arguments: list[str], speak: bool) -> None:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print("usage: tercet COMMAND [FLAGS]    (tercet COMMAND --help lists the flags)\n")
+        print("\n".join(f"  {name:8}{kind.__doc__}" for name, (kind, _) in COMMANDS.items()))
+        return
+    command, *flags = arguments
+    if command not in COMMANDS:
+        raise UsageError(f"There is no command {command!r}. Choose one of {', '.join(COMMANDS)}.")
+    kind, module = COMMANDS[command]
+    config: object = parse(kind, flags, f"tercet {command}", speak)
+    _quieten_libraries()
+    importlib.import_module(module).run(config)
+
+
+def _quieten_libraries() -> None:
+    # A filter, since DeepSpeed sets its logger's level, and logs, while it is being imported.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()

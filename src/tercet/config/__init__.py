@@ -1,0 +1,1 @@
+"""Flags and their checks. Nothing here imports torch, so `--help` and most mistakes cost no time."""

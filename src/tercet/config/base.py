@@ -1,0 +1,159 @@
+"""The flags of every step."""
+
+import json
+import math
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
+
+from tercet.config.errors import UsageError
+
+ZeroStage = Literal["auto", 0, 1, 2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimization:
+    """How one model is trained."""
+
+    learning_rate: float
+    weight_decay: float
+    zero_stage: ZeroStage
+    gradient_checkpointing: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepConfig:
+    name: ClassVar[str]
+    number: ClassVar[int]
+
+    data_path: tuple[str, ...]
+    """JSON or JSON Lines files, or names of data sets on the Hugging Face hub."""
+    data_split: str | None = None
+    """Weights of the three steps' shares of each source, such as 2,4,4. Unset, only preference pairs are cut."""
+    eval_data_path: tuple[str, ...] = ()
+    """Held-out data, used whole. Unset, the source's test split serves, or else 5% of its prompts."""
+    prompt_format: Literal["auto", "chat", "raw"] = "auto"
+    """Whether rows of plain strings become chat turns or are joined as written. auto follows the earlier step."""
+    system_prompt: str | None = None
+    """The system turn of conversations that have none. Unset, the earlier step's."""
+    chat_template_kwargs: str | None = None
+    """A JSON object of variables for the chat template. Unset, the earlier step's."""
+
+    output_dir: str
+    """Where the model, the metrics and the resolved flags go."""
+    overwrite_output_dir: bool = False
+    """Replace a finished run in the output folder."""
+    enable_tensorboard: bool = True
+    """Write TensorBoard events beside metrics.jsonl."""
+
+    num_train_epochs: int = 1
+    """Passes over the training rows."""
+    max_steps: int | None = None
+    """Run this many steps (in step 3, rollouts) in place of whole passes."""
+    eval_interval: int = 0
+    """Evaluate every so many steps, as well as at the start and the end."""
+    gradient_accumulation_steps: int = 1
+    """Multiplies the rows of an optimizer step. To save memory, lower --max_tokens_per_micro_batch."""
+    lr_scheduler_type: Literal[
+        "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"
+    ] = "cosine"
+    """How the learning rate moves over the run."""
+    warmup_ratio: float = 0.03
+    """The share of the optimizer steps that warm the learning rate up."""
+    num_warmup_steps: int | None = None
+    """The number of optimizer steps that warm up, in place of a share."""
+    adam_beta1: float = 0.9
+    """AdamW's decay of the mean gradient."""
+    adam_beta2: float = 0.95
+    """AdamW's decay of the mean squared gradient."""
+    max_grad_norm: float = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    seed: int = 1234
+    """Seeds the order of rows, new heads and sampling. It has no part in --data_split."""
+
+    dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    """auto is bf16 on a GPU that has it, else fp32."""
+    max_tokens_per_micro_batch: int | None = None
+    """Tokens in one forward pass. It changes memory and speed, never the result. Unset, it fits the device."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, float) and not math.isfinite(value):
+                raise UsageError(f"--{field.name} is {value}. Give a finite number.")
+        if not self.data_path:
+            raise UsageError("--data_path names no data. Give it a file or a hub name.")
+        self.require_positive(
+            "num_train_epochs", "max_steps", "gradient_accumulation_steps", "max_tokens_per_micro_batch"
+        )
+        self.require_between(0, math.inf, "eval_interval", "num_warmup_steps", "max_grad_norm")
+        self.require_between(0, 2**32 - 1, "seed")
+        self.require_between(0, 1, "warmup_ratio")
+        self.require_between(0, 0.999999, "adam_beta1", "adam_beta2")
+        self.split_weights()
+        self.template_variables()
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise UsageError(f"--{name} is {value}. Give a value above 0.")
+
+    def require_between(self, low: float, high: float, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise UsageError(f"--{name} is {value}. Give a value {allowed}.")
+
+    def split_weights(self) -> list[float] | None:
+        if self.data_split is None:
+            return None
+        try:
+            weights = [float(part) for part in self.data_split.split(",")]
+        except ValueError:
+            weights = []
+        if len(weights) != 3 or not all(0 <= weight < math.inf for weight in weights):
+            raise UsageError(f"--data_split is {self.data_split!r}. Give three weights, one per step, such as 2,4,4.")
+        if weights[self.number - 1] == 0:
+            raise UsageError(
+                f"--data_split {self.data_split} leaves step {self.number} an empty share. "
+                f"Raise weight {self.number}, or give this step every row with --data_split {self.whole_split}."
+            )
+        return weights
+
+    def template_variables(self) -> dict[str, Any] | None:
+        if self.chat_template_kwargs is None:
+            return None
+        try:
+            variables = json.loads(self.chat_template_kwargs)
+        except ValueError:
+            variables = None
+        if not isinstance(variables, dict):
+            raise UsageError("""--chat_template_kwargs is no JSON object. Write it as '{"enable_thinking": false}'.""")
+        return variables
+
+    @property
+    def whole_split(self) -> str:
+        """The --data_split that gives this step every row."""
+        return ",".join("1" if number == self.number else "0" for number in (1, 2, 3))
+
+    @property
+    def model_paths(self) -> list[str]:
+        """The models that this step starts from. The first is the one that reads the data."""
+        raise NotImplementedError
+
+    def idle_flags(self, ranks: int) -> dict[str, str]:
+        """Flags that others make pointless, with the reason."""
+        idle = {}
+        if self.max_steps is not None:
+            idle["num_train_epochs"] = "--max_steps sets the length of the run"
+        if self.num_warmup_steps is not None:
+            idle["warmup_ratio"] = "--num_warmup_steps sets the warm-up"
+        if self.lr_scheduler_type == "constant":
+            reason = "the constant schedule has no warm-up (constant_with_warmup has)"
+            idle |= dict.fromkeys(("warmup_ratio", "num_warmup_steps"), reason)
+        return idle
+
+    def evaluates_at(self, step: int, steps: int) -> bool:
+        return step == steps or bool(self.eval_interval and step % self.eval_interval == 0)
+
+    def is_set(self, name: str) -> bool:
+        return getattr(self, name) != getattr(type(self), name)

@@ -1,0 +1,177 @@
+"""The flags of step 3, and what follows from them."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from enum import Enum
+from typing import Literal, Self
+
+from tercet.config.base import Optimization, StepConfig, ZeroStage
+from tercet.config.errors import UsageError
+
+DEFAULT_LENGTH = 1024
+
+
+class OldLogprobs(Enum):
+    """Where the fixed side of PPO's ratio comes from. The values are what the plan says."""
+
+    RECOMPUTED = "no shortcut: one pass stores the old log-probs"
+    DETACHED = "shortcut: no old-log-prob pass, the only update uses its own log-probs"
+    SAMPLER = "shortcut: no old-log-prob pass, the sampler's log-probs serve"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlhfConfig(StepConfig):
+    """Step 3: train a language model with PPO to raise a reward model's score."""
+
+    name = "rlhf"
+    number = 3
+
+    output_dir: str = "output/rlhf"
+    """Where actor/, critic/, the metrics and the resolved flags go."""
+    actor_model_name_or_path: str
+    """The model to train, usually step 1's output. A frozen copy is the reference."""
+    reward_model_name_or_path: str | None = None
+    """Step 2's output. Unset, the critic's path."""
+    critic_model_name_or_path: str | None = None
+    """Unset, the reward model if it has the actor's vocabulary, else the actor with a zero head."""
+
+    max_prompt_seq_len: int | None = None
+    """Tokens in a prompt. Unset, 1,024 or what the context leaves."""
+    max_answer_seq_len: int | None = None
+    """Tokens in an answer. Unset, 1,024 or what the context leaves."""
+    per_device_generation_batch_size: int = 16
+    """Times --generation_batches, the answers per rank in a rollout."""
+    generation_batches: int = 1
+    """Multiplies the answers of a rollout."""
+    num_samples_per_prompt: int = 1
+    """Answers to each prompt of a rollout."""
+    temperature: float = 1.0
+    """Divides the logits, in sampling and in every log-prob."""
+    top_p: float = 1.0
+    """Sample from the likeliest tokens that hold this much probability."""
+    top_k: int = 0
+    """Sample from this many likeliest tokens; 0 is all."""
+    rollout_backend: Literal["auto", "fast", "deepspeed"] = "auto"
+    """Tercet's decoder, or DeepSpeed's own rollout. auto is fast for a model that passes the parity probe."""
+
+    per_device_training_batch_size: int = 16
+    """Times --gradient_accumulation_steps, the answers per rank in a minibatch: one optimizer step."""
+    ppo_epochs: int = 1
+    """Passes over each rollout."""
+    recompute_old_log_prob: Literal["auto", "true", "false"] = "auto"
+    """Whether a pass stores the old log-probs. auto skips it when a rollout feeds one update."""
+    kl_coef: float = 0.05
+    """The price of a nat of KL to the reference, in standard deviations of the score. 0 loads no reference."""
+    missing_eos_penalty: float = 0.0
+    """Subtracted from the standardised score of an answer that the length limit cut."""
+    gamma: float = 1.0
+    """The discount per token."""
+    gae_lambda: float = 0.95
+    """GAE's lambda."""
+    clip_ratio_low: float = 0.2
+    """The ratio is clipped below at 1 minus this."""
+    clip_ratio_high: float = 0.2
+    """The ratio is clipped above at 1 plus this."""
+    dual_clip: float = 3.0
+    """Where the advantage is negative, the ratio counts up to this."""
+    value_clip: float = 0.2
+    """How far a value may move from its old one and still be pulled further."""
+
+    actor_learning_rate: float = 1e-6
+    """The actor's peak learning rate."""
+    critic_learning_rate: float = 5e-6
+    """The critic's peak learning rate."""
+    actor_weight_decay: float = 0.0
+    """AdamW's decay of the actor's matrices."""
+    critic_weight_decay: float = 0.0
+    """AdamW's decay of the critic's matrices."""
+    actor_zero_stage: ZeroStage = "auto"
+    """auto is 0 for fp32 on one rank, else 2."""
+    critic_zero_stage: ZeroStage = "auto"
+    """auto is 0 for fp32 on one rank, else 2."""
+    actor_gradient_checkpointing: bool = False
+    """Recompute the actor's layers in the backward pass, to save memory."""
+    critic_gradient_checkpointing: bool = False
+    """Recompute the critic's layers in the backward pass, to save memory."""
+    critic_warmup_steps: int | None = None
+    """Rollouts that train the critic alone. Unset, none; for a zero head, a tenth of the run, up to 20."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.reward_model_name_or_path or self.critic_model_name_or_path):
+            raise UsageError("Step 3 needs a reward model. Give step 2's output as --reward_model_name_or_path.")
+        self.require_positive("max_prompt_seq_len", "max_answer_seq_len", "temperature", "top_p", "value_clip")
+        self.require_positive("per_device_generation_batch_size", "generation_batches", "num_samples_per_prompt")
+        self.require_positive("per_device_training_batch_size", "ppo_epochs")
+        self.require_between(0, 1, "top_p", "gamma", "gae_lambda", "clip_ratio_low")
+        self.require_between(1, math.inf, "dual_clip")
+        self.require_between(0, math.inf, "top_k", "kl_coef", "missing_eos_penalty", "clip_ratio_high")
+        self.require_between(0, math.inf, "actor_learning_rate", "critic_learning_rate", "critic_warmup_steps")
+        self.require_between(0, math.inf, "actor_weight_decay", "critic_weight_decay")
+        self.old_logprobs(ranks=1, sampler_has_logprobs=self.rollout_backend != "deepspeed")
+
+    @property
+    def reward_path(self) -> str:
+        return self.reward_model_name_or_path or self.critic_model_name_or_path or ""
+
+    @property
+    def model_paths(self) -> list[str]:
+        return [self.actor_model_name_or_path, self.reward_path, self.critic_model_name_or_path or self.reward_path]
+
+    def optimization(self, role: Literal["actor", "critic"]) -> Optimization:
+        return Optimization(**{field.name: getattr(self, f"{role}_{field.name}") for field in fields(Optimization)})
+
+    def minibatch_size(self, ranks: int) -> int:
+        return self.per_device_training_batch_size * self.gradient_accumulation_steps * ranks
+
+    def requested_rollout_size(self, ranks: int) -> int:
+        return self.per_device_generation_batch_size * self.generation_batches * ranks
+
+    def rollout_size(self, ranks: int) -> int:
+        """Answers in a rollout, grown to hold at least one minibatch and whole groups."""
+        answers = max(self.requested_rollout_size(ranks), self.minibatch_size(ranks))
+        return math.ceil(answers / self.num_samples_per_prompt) * self.num_samples_per_prompt
+
+    def updates_per_rollout(self, ranks: int) -> int:
+        return self.ppo_epochs * math.ceil(self.rollout_size(ranks) / self.minibatch_size(ranks))
+
+    def old_logprobs(self, ranks: int, sampler_has_logprobs: bool) -> OldLogprobs:
+        """Resolves --recompute_old_log_prob."""
+        choice, one_update = self.recompute_old_log_prob, self.updates_per_rollout(ranks) == 1
+        if choice == "false" and self.ppo_epochs > 1:
+            raise UsageError(
+                f"--recompute_old_log_prob false is a shortcut for one epoch, but --ppo_epochs is {self.ppo_epochs}: "
+                "later epochs need stored log-probs to clip against. Use --recompute_old_log_prob auto, "
+                "or --ppo_epochs 1."
+            )
+        # Without the pass, the sampler's log-probs stand in for it in later minibatches and in the KL term.
+        needs_pass = not sampler_has_logprobs and (not one_update or self.kl_coef > 0)
+        if choice == "false" and needs_pass:
+            raise UsageError(
+                "--recompute_old_log_prob false needs the sampler's log-probs here, and DeepSpeed's rollout "
+                "records none. Use --recompute_old_log_prob auto."
+            )
+        if choice == "true" or needs_pass or (choice == "auto" and not one_update):
+            return OldLogprobs.RECOMPUTED
+        return OldLogprobs.DETACHED if one_update else OldLogprobs.SAMPLER
+
+    def fitted_to(self, context: int) -> Self:
+        """With the two length limits resolved against the models' context."""
+        prompt, answer = self.max_prompt_seq_len, self.max_answer_seq_len
+        given = {"--max_prompt_seq_len": prompt, "--max_answer_seq_len": answer}
+        answer = answer or min(DEFAULT_LENGTH, context - (prompt or min(DEFAULT_LENGTH, context // 2)))
+        prompt = prompt or min(DEFAULT_LENGTH, context - answer)
+        if min(prompt, answer) < 1 or prompt + answer > context:
+            flags = " and ".join(f"{flag} {value}" for flag, value in given.items() if value)
+            raise UsageError(
+                f"With {flags}, a prompt and its answer exceed the model's context of {context} tokens. "
+                f"Give limits that add up to at most {context}, or leave them out."
+            )
+        return replace(self, max_prompt_seq_len=prompt, max_answer_seq_len=answer)
+
+    def idle_flags(self, ranks: int) -> dict[str, str]:
+        idle = super().idle_flags(ranks)
+        if self.updates_per_rollout(ranks) == 1:
+            clips = ("clip_ratio_low", "clip_ratio_high", "dual_clip", "value_clip")
+            idle |= dict.fromkeys(clips, "with one update per rollout nothing moves far enough to be clipped")
+        return idle

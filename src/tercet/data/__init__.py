@@ -1,0 +1,1 @@
+"""From files to packed batches: sources, layouts, splits, tokens, packing."""

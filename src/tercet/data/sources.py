@@ -1,0 +1,98 @@
+"""Reads the rows of a file or a hub data set."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from tercet.config.errors import UsageError, first_line
+from tercet.data.layouts import Example, read_row
+
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+OTHER_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".txt", ".xlsx"}
+
+Rows = Iterator[tuple[str, Any]]
+"""Each row with the words that lead a person to it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A hub name, or a file's absolute path."""
+    digest: str
+    """A hash of the conversations, whatever the file is called."""
+    columns: list[str]
+    train: list[Example]
+    test: list[Example]
+
+
+def read_source(name: str) -> Source:
+    path = Path(name).expanduser()
+    splits = {"train": _file_rows(path)} if path.is_file() else _hub_rows(name)
+    columns: dict[str, None] = {}
+    examples: dict[str, list[Example]] = {"train": [], "test": []}
+    digest = hashlib.sha256()
+    for split, rows in splits.items():
+        for place, row in rows:
+            if example := read_row(row, place):
+                columns |= dict.fromkeys(row)
+                examples[split].append(example)
+                digest.update(repr(example).encode())
+    if not examples["train"]:
+        raise UsageError(f"{name} has no rows. Give a file with at least one.")
+    return Source(str(path.resolve()) if path.exists() else name, digest.hexdigest(), list(columns), **examples)
+
+
+def _file_rows(path: Path) -> Rows:
+    if OTHER_SUFFIXES & {suffix.lower() for suffix in path.suffixes[-2:]} and path.suffix not in JSON_SUFFIXES:
+        raise UsageError(f"{path} is not JSON. Save it as JSON or JSON Lines.")
+    try:
+        with fsspec.open(str(path.resolve()), "rt", compression="infer", encoding="utf-8-sig", expand=False) as file:
+            text = file.read()
+    except (UnicodeDecodeError, OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Save it as JSON or JSON Lines, in UTF-8.") from error
+    if text.lstrip().startswith("["):
+        yield from ((f"{path}, row {n}", row) for n, row in enumerate(_json(text, path, 1), 1))
+    else:
+        lines = ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+        yield from ((f"{path}, row {n}", _json(line, path, n)) for n, line in lines)
+
+
+def _json(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{path}, line {line + error.lineno - 1}, column {error.colno}, is not valid JSON: {error.msg}. "
+            "Write one JSON object per line, or one array of objects."
+        ) from error
+
+
+def _hub_rows(name: str) -> dict[str, Rows]:
+    path = Path(name)
+    looks_like_file = name.startswith((".", "/", "~")) or {*path.suffixes} & (JSON_SUFFIXES | OTHER_SUFFIXES)
+    if not path.is_dir() and (looks_like_file or len(path.parts) > 2):
+        raise UsageError(f"There is no file {name} (the working folder is {Path.cwd()}). Check the path.")
+    import datasets  # takes a second, and files do not need it
+
+    try:
+        splits = datasets.load_dataset(name)
+    except Exception as error:  # the hub, the network and each file format raise their own kinds
+        raise UsageError(
+            f"{name} is not a file, and cannot be loaded as a data set: {first_line(error)}. Check the path or name."
+        ) from error
+    if "train" not in splits and len(splits) > 1:
+        raise UsageError(f"{name} has no train split, only {', '.join(splits)}. Save the one you want as JSON Lines.")
+
+    def rows(split: str) -> Rows:
+        return ((f"{name}, {split} row {n}", row) for n, row in enumerate(splits[split], 1))
+
+    if len(splits) == 1:
+        return {"train": rows(next(iter(splits)))}
+    held_out = next((split for split in ("test", "validation") if split in splits), None)
+    return {"train": rows("train")} | ({"test": rows(held_out)} if held_out else {})

@@ -1,0 +1,147 @@
+"""How a model sees a conversation: its text, where the assistant speaks in it, and what ends an answer."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from tercet.config.errors import UsageError, first_line
+from tercet.data.layouts import SPEAKER, Example, Message
+
+Prompt = str | list[Message]
+"""A string goes to the model as it is written, and messages go through the chat template."""
+
+HUMAN_ASSISTANT = (
+    "{% for message in messages %}"
+    "{% if message.role == 'system' %}{{ message.content | trim }}"
+    "{% elif message.role == 'user' %}{{ '\\n\\nHuman: ' + message.content | trim }}"
+    "{% else %}{{ '\\n\\nAssistant: ' + message.content | trim + eos_token }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
+)
+# Stands in for the assistant's words, so that a template shows what it puts around them.
+MARK = "TERCETMARKa51f"
+
+
+@dataclass(frozen=True)
+class Template:
+    tokenizer: Any
+    prompt_format: str
+    system_prompt: str | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = ("{{ bos_token }}" if self.bos else "") + HUMAN_ASSISTANT
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def bos(self) -> str:
+        """The start token, if the tokenizer is one that adds it."""
+        adds = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+        return self.tokenizer.bos_token if adds else ""
+
+    @cached_property
+    def _chat_ending(self) -> tuple[str, str]:
+        """What the template puts after a last answer: up to and with its end-of-turn token, and the rest."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
+        ending = self._render(turns, generation_prompt=False).rpartition(MARK)[2]
+        added = self.tokenizer.added_tokens_decoder
+        for token in self.encode(ending):
+            if token in added and added[token].content.strip():
+                before, stop, after = ending.partition(added[token].content)
+                return before + stop, after
+        return ending + self.tokenizer.eos_token, ""
+
+    def closing(self, prompt: Prompt) -> str:
+        """All that follows the last answer of a conversation."""
+        return self.tokenizer.eos_token if isinstance(prompt, str) else "".join(self._chat_ending)
+
+    @cached_property
+    def stop_tokens(self) -> set[int]:
+        return {self.tokenizer.eos_token_id, self.encode(self._chat_ending[0])[-1]}
+
+    @cached_property
+    def last_tokens(self) -> set[int]:
+        """The tokens at which a score may be read."""
+        return {self.tokenizer.eos_token_id, self.encode(self.closing([]))[-1]}
+
+    def prompt(self, example: Example) -> Prompt:
+        if isinstance(example.prompt, str) and self.prompt_format == "raw":
+            return example.prompt
+        turns = example.turns
+        if self.system_prompt and turns[0]["role"] != "system":
+            return [{"role": "system", "content": self.system_prompt}, *turns]
+        return turns
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        """What the model has seen when it starts to answer."""
+        if isinstance(prompt, str):
+            start = "" if prompt.startswith(self.bos) else self.bos
+            # The first token of an answer is predicted from the token before it, so there has to be one.
+            return start + prompt or self.tokenizer.bos_token or self.tokenizer.eos_token
+        return self._render(prompt, generation_prompt=True)
+
+    def whole_text(self, prompt: Prompt, answer: str) -> str:
+        """The conversation with its last answer, closed."""
+        if isinstance(prompt, str):
+            return self.prompt_text(prompt) + answer + self.closing(prompt)
+        text = self._render([*prompt, {"role": "assistant", "content": answer}], generation_prompt=False)
+        return text if text.endswith(self.closing(prompt)) else text + self.tokenizer.eos_token
+
+    def answer_text(self, prompt: Prompt, prompt_text: str, answer: str) -> str:
+        """What the model is to write after `prompt_text`, up to and with the stop token."""
+        if isinstance(prompt, str):
+            return answer + self.closing(prompt)
+        whole = self.whole_text(prompt, answer)
+        if not whole.startswith(prompt_text):  # the template opens a new answer otherwise than it shows a past one
+            return answer + self._chat_ending[0]
+        return whole.removeprefix(prompt_text).removesuffix(self._chat_ending[1])
+
+    def earlier_answers(self, prompt: Prompt, prompt_text: str) -> list[tuple[int, int]]:
+        """The spans of `prompt_text` that the assistant wrote, each with its stop token.
+
+        Templates trim or rewrite past answers, so this looks for the text around them, not for the answers.
+        """
+        if isinstance(prompt, str) or all(turn["role"] != "assistant" for turn in prompt):
+            return []
+        marked = [turn | {"content": MARK} if turn["role"] == "assistant" else turn for turn in prompt]
+        opening, *frames = self.prompt_text(marked).split(MARK)
+        stop, spans, start = self._chat_ending[0], [], len(opening)
+        for number, frame in enumerate(frames, 1):
+            end = prompt_text.find(frame, start) if number < len(frames) else prompt_text.rfind(frame, start)
+            if end < 0:
+                raise UsageError("the chat template hides where the assistant's turns are. Use another template")
+            spans.append((start, end + (len(stop) if frame.startswith(stop) else 0)))
+            start = end + len(frame)
+        return spans
+
+    def _render(self, turns: list[Message], generation_prompt: bool) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=generation_prompt, **self.variables
+            )
+        except jinja2.TemplateError as error:
+            raise UsageError(f"the chat template refuses the conversation: {first_line(error)}") from error
+
+
+def exchange_starts(prompt: Prompt) -> list[int]:
+    """Where the user's turns begin, in characters of a string or turns of a list."""
+    if isinstance(prompt, str):
+        return [match.start() for match in SPEAKER.finditer(prompt) if match[1] == "Human"] or [0]
+    return [index for index, turn in enumerate(prompt) if turn["role"] == "user"] or [0]
+
+
+def without_oldest(prompt: Prompt, exchanges: int) -> Prompt:
+    """Drops whole exchanges. What comes before the first, such as a system turn, stays, as do later system turns."""
+    starts = exchange_starts(prompt)
+    first, kept = starts[0], starts[exchanges]
+    if isinstance(prompt, str):
+        return prompt[:first] + prompt[kept:]
+    return prompt[:first] + [turn for turn in prompt[first:kept] if turn["role"] == "system"] + prompt[kept:]

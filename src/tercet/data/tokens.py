@@ -1,0 +1,149 @@
+"""From examples to the tokens of each step, within a length limit and with every loss counted."""
+
+import bisect
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+from tercet.config.errors import UsageError
+from tercet.data.layouts import Example
+from tercet.data.packing import Row, Tokens
+from tercet.data.template import Prompt, Template, exchange_starts, without_oldest
+
+Encoded = TypeVar("Encoded")
+
+
+class Dropped(Exception):
+    """A row that a step cannot use, and why."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """A prompt of step 3."""
+
+    example: Example
+    tokens: np.ndarray
+
+
+@dataclass
+class Encoder:
+    template: Template
+    limit: int
+    counts: Counter[str] = field(default_factory=Counter)
+    """Rows that were dropped or cut, by reason."""
+
+    def encode_all(self, encode: Callable[["Encoder", Example], Encoded], examples: list[Example]) -> list[Encoded]:
+        rows = []
+        for example in examples:
+            try:
+                if example.prompt is None:
+                    raise Dropped("no prompt")
+                rows.append(encode(self, example))
+            except Dropped as reason:
+                self.counts[f"dropped ({reason})"] += 1
+            except UsageError as error:
+                raise UsageError(f"{example.place}: {error}.") from error
+        return rows
+
+    def demonstration(self, example: Example) -> Row:
+        """Step 1: read where the next token is the assistant's."""
+        if example.chosen is None:
+            raise Dropped("no answer")
+        answer = self._answer(example, example.chosen)
+        _, (tokens, trained, prompt_length) = self._fit(
+            example, lambda prompt: self._demonstration(prompt, answer), lambda encoded: len(encoded[0])
+        )
+        self._check_room(prompt_length, len(tokens))
+        # A cut answer loses its stop token with its end, so the model does not learn to stop in mid-sentence.
+        return (Tokens(tokens[: self.limit], np.flatnonzero(trained[1 : self.limit])),)
+
+    def pair(self, example: Example) -> Row:
+        """Step 2: both conversations, each read at its last token."""
+        if example.chosen is None or example.rejected is None:
+            raise Dropped("not two answers to one prompt")
+        prompt, whole = self._conversations(example, [example.chosen, example.rejected])
+        if (longest := max(map(len, whole))) > self.limit:
+            closing = self.template.encode(self.template.closing(prompt))
+            self._check_room(len(self._prompt_tokens(prompt)) + len(closing), longest)
+        chosen, rejected = (self._closed(prompt, tokens) for tokens in whole)
+        if np.array_equal(chosen.ids, rejected.ids):
+            raise Dropped("identical answers" if longest <= self.limit else "identical after truncation")
+        return chosen, rejected
+
+    def scored(self, example: Example) -> Row:
+        """Step 3's view of `chosen`, which is step 2's. It never drops a row, since every answer needs a score."""
+        prompt, (tokens,) = self._conversations(example, [example.chosen or ""])
+        self.counts["cut (answer too long)"] += len(tokens) > self.limit
+        return (self._closed(prompt, tokens),)
+
+    def question(self, example: Example) -> Question:
+        """Step 3: the tokens that step 1 puts before the answer."""
+        turns = self.template.prompt(example)
+        if isinstance(turns, list) and turns[-1]["role"] == "assistant":
+            example = Example(turns[:-1], place=example.place)
+        if not example.questions and not isinstance(turns, str):
+            raise Dropped("no user turn")
+        _, tokens = self._fit(example, self._prompt_tokens, len)
+        if len(tokens) > self.limit:
+            raise Dropped("last question too long")
+        return Question(example, np.array(tokens, dtype=np.int32))
+
+    def _answer(self, example: Example, answer: str) -> str:
+        """A plain string that becomes a turn loses the space that joined it to `Assistant:`."""
+        becomes_turn = isinstance(example.prompt, str) and self.template.prompt_format == "chat"
+        return answer.strip() if becomes_turn else answer
+
+    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+        return self.template.encode(self.template.prompt_text(prompt))
+
+    def _demonstration(self, prompt: Prompt, answer: str) -> tuple[np.ndarray, np.ndarray, int]:
+        """The tokens, which of them are the assistant's, and the length of the prompt."""
+        text = self.template.prompt_text(prompt)
+        encoding = self.template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        tokens, offsets = encoding["input_ids"], np.array(encoding["offset_mapping"])
+        trained = np.zeros(len(tokens), dtype=bool)
+        for start, end in self.template.earlier_answers(prompt, text):
+            trained |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
+        answer_text = self.template.answer_text(prompt, text, answer)
+        whole = self.template.encode(text + answer_text)
+        if whole[: len(tokens)] != tokens:  # a token straddles the border, which no sampled answer can do
+            whole = tokens + self.template.encode(answer_text)
+        trained = np.concatenate([trained, np.ones(len(whole) - len(tokens), dtype=bool)])
+        return np.array(whole, dtype=np.int32), trained, len(tokens)
+
+    def _conversations(self, example: Example, answers: list[str]) -> tuple[Prompt, list[list[int]]]:
+        def encode(prompt: Prompt) -> list[list[int]]:
+            texts = (self.template.whole_text(prompt, self._answer(example, answer)) for answer in answers)
+            return [self.template.encode(text) for text in texts]
+
+        return self._fit(example, encode, lambda whole: max(map(len, whole)))
+
+    def _closed(self, prompt: Prompt, tokens: list[int]) -> Tokens:
+        """A cut conversation keeps its closing, since that is where the score is read."""
+        if len(tokens) > self.limit:
+            closing = self.template.encode(self.template.closing(prompt))
+            tokens = tokens[: self.limit - len(closing)] + closing
+        return Tokens(np.array(tokens, dtype=np.int32), np.array([len(tokens) - 1]))
+
+    def _check_room(self, without_answer: int, with_answer: int) -> None:
+        if without_answer >= self.limit:
+            raise Dropped("last question too long")
+        self.counts["cut (answer too long)"] += with_answer > self.limit
+
+    def _fit(
+        self, example: Example, encode: Callable[[Prompt], Encoded], length: Callable[[Encoded], int]
+    ) -> tuple[Prompt, Encoded]:
+        """Drops as few of the oldest exchanges as will make the encoding fit, or else all but the last."""
+        whole = self.template.prompt(example)
+        encoded, droppable = encode(whole), len(exchange_starts(whole)) - 1
+        if length(encoded) <= self.limit or not droppable:
+            return whole, encoded
+        dropped = bisect.bisect(
+            range(droppable), False, lo=1, key=lambda n: length(encode(without_oldest(whole, n))) <= self.limit
+        )
+        self.counts["cut (oldest turns)"] += 1
+        prompt = without_oldest(whole, dropped)
+        return prompt, encode(prompt)

@@ -1,0 +1,1 @@
+"""Transformers models on packed batches: loading, attention, heads, the parity probe, export."""

@@ -1,0 +1,130 @@
+"""Loads models. A `Checkpoint` is all that can be known, and checked, before any weights are read."""
+
+import copy
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors
+import torch
+import transformers
+
+from tercet.config.errors import UsageError, first_line
+from tercet.models.linear import speed_up
+from tercet.models.packed import Policy, Scorer
+from tercet.runtime import ranks
+from tercet.runtime.manifest import Manifest, read_manifest
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+TRAINING_NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter")
+NEW_PAD_TOKEN = "<|tercet_pad|>"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    config: Any
+    tokenizer: Any
+    manifest: Manifest | None
+
+    @property
+    def context(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+    @property
+    def has_score_head(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    def require_language_model(self) -> None:
+        if self.has_score_head or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UsageError(f"{self.path} is not a causal language model. Give a model that generates text.")
+
+    def require_scorer(self) -> None:
+        """Checks that the model has, or can be given, a head with one score."""
+        if type(self.config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise UsageError(
+                f"Transformers has no score head for {self.path}'s architecture, {self.config.model_type}. "
+                "Start the reward model and the critic from a model of another family."
+            )
+        if self.has_score_head and self.config.num_labels != 1:
+            raise UsageError(f"{self.path} has {self.config.num_labels} labels. Give a model with one score.")
+        with torch.device("meta"):
+            skeleton = transformers.AutoModelForSequenceClassification.from_config(copy.deepcopy(self.config))
+        if not hasattr(skeleton, "score"):
+            raise UsageError(f"{self.path} is not a decoder with a score head. Give a causal model.")
+
+    def has_vocabulary_of(self, other: "Checkpoint") -> bool:
+        """Whether each of the other's tokens has the same id here."""
+        return other.tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
+
+
+def open_checkpoint(path: str) -> Checkpoint:
+    folder = Path(path)
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        cure = f"Did you mean {folder / 'actor'}?" if (folder / "actor").is_dir() else "Give a finished step's output."
+        raise UsageError(f"{path} holds no model: it has no config.json. {cure}")
+    if not folder.is_dir() and (path.startswith((".", "/")) or len(folder.parts) > 2 or folder.is_file()):
+        raise UsageError(f"There is no model folder {path} (the working folder is {Path.cwd()}). Check the path.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot open the model {path}: {first_line(error)}. Check the path or name.") from error
+    if tokenizer.eos_token is None or not tokenizer.encode("a", add_special_tokens=False):
+        raise UsageError(f"{path} has no tokenizer with an end token. Give a causal model, with its tokenizer files.")
+    for settings in (config, config.get_text_config()):
+        for name, value in list(vars(settings).items()):
+            if TRAINING_NOISE.search(name) and isinstance(value, float):
+                setattr(settings, name, 0.0)
+    return Checkpoint(path, config, tokenizer, read_manifest(path))
+
+
+def load_policy(checkpoint: Checkpoint, dtype: str, temperature: float = 1.0) -> Policy:
+    model = _load(transformers.AutoModelForCausalLM, checkpoint, copy.deepcopy(checkpoint.config), dtype, set())
+    return Policy(model, temperature)
+
+
+def load_scorer(checkpoint: Checkpoint, dtype: str, new_head: Literal["random", "zero"] = "random") -> Scorer:
+    """Keeps the checkpoint's score head if it has one."""
+    config = copy.deepcopy(checkpoint.config)
+    config.num_labels = 1
+    new = set() if checkpoint.has_score_head else {"score.weight"}
+    model = _load(transformers.AutoModelForSequenceClassification, checkpoint, config, dtype, new)
+    if new:
+        head = model.score.weight
+        std = (head.shape[1] + 1) ** -0.5 if new_head == "random" else 0.0
+        head.data.copy_(torch.randn(head.shape) * std)
+    return Scorer(model)
+
+
+def give_pad_token(scorer: Scorer, tokenizer: Any, last_tokens: set[int], vocabulary: int = 0) -> None:
+    """Transformers reads a score at the last token that is not padding, so padding must be no closing token.
+
+    Adds a token if none will serve, and grows the embeddings to hold it and `vocabulary` ids.
+    """
+    candidates = tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id
+    pad = next((token for token in candidates if token is not None and token not in last_tokens), None)
+    name = NEW_PAD_TOKEN if pad is None else tokenizer.convert_ids_to_tokens(pad)
+    tokenizer.add_special_tokens({"pad_token": name})
+    if (needed := max(len(tokenizer), vocabulary)) > scorer.model.get_input_embeddings().num_embeddings:
+        scorer.model.resize_token_embeddings(needed, mean_resizing=False)
+    scorer.model.config.pad_token_id = scorer.text_config.pad_token_id = tokenizer.pad_token_id
+
+
+def _load(auto: Any, checkpoint: Checkpoint, config: Any, dtype: str, new_weights: set[str]) -> Any:
+    try:
+        model, report = auto.from_pretrained(
+            checkpoint.path, config=config, dtype=DTYPES[dtype], output_loading_info=True, trust_remote_code=False
+        )
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"Cannot load {checkpoint.path}: {first_line(error)}. Give a whole model folder.") from error
+    # Transformers fills a missing weight with random numbers and goes on.
+    if missing := sorted(set(report["missing_keys"]) - new_weights):
+        raise UsageError(f"{checkpoint.path} lacks {len(missing)} weights, such as {missing[0]}. Give a whole model.")
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    speed_up(model.to(ranks.device()))
+    return model

@@ -1,0 +1,134 @@
+"""Transformers models that take packed batches, and give one output for each of a batch's reads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from tercet.data.packing import PackedBatch
+from tercet.models import attention
+from tercet.models.linear import linear
+
+# Logits that exist at one time.
+CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
+
+
+class PackedModel(torch.nn.Module):
+    """Starts on the model's stock attention, over padded rows. The parity probe moves it to the packed path."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.packed = False
+        self.text_config = model.config.get_text_config()
+        # Torch's fused attention has no soft cap, and transformers then leaves the cap out in silence.
+        softcaps = getattr(self.text_config, "attn_logit_softcapping", None)
+        self.stock_attention = "eager" if softcaps else model.config._attn_implementation
+        self.set_packed(False)
+
+    def set_packed(self, packed: bool) -> None:
+        self.packed = packed
+        self.model.set_attn_implementation(attention.NAME if packed else self.stock_attention)
+
+    @contextmanager
+    def stock(self) -> Iterator[Any]:
+        """The transformers model, with its own attention."""
+        packed = self.packed
+        self.set_packed(False)
+        try:
+            yield self.model
+        finally:
+            self.set_packed(packed)
+
+    def run_layers(
+        self, tokens: torch.Tensor, positions: torch.Tensor, layout: attention.Whole | attention.Step
+    ) -> torch.Tensor:
+        """[tokens, hidden], on the packed path."""
+        # With a cache object of its own, transformers would build masks.
+        out = self.model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
+        )
+        return out.last_hidden_state[0]
+
+    def hidden(self, batch: PackedBatch) -> torch.Tensor:
+        """[reads, hidden]"""
+        if self.packed:
+            return self.run_layers(batch.tokens, batch.positions, attention.Whole(batch))[batch.reads]
+        return run_padded(self.model.base_model, batch, "last_hidden_state")
+
+
+def run_padded(model: Any, batch: PackedBatch, output: str) -> torch.Tensor:
+    """A stock forward pass over right-padded rows, and its named output at the batch's reads."""
+    whole = batch.tokens if batch.expand is None else batch.tokens[batch.expand]
+    tokens = pad_sequence(list(whole.split(batch.lengths)), batch_first=True)
+    mask = torch.arange(tokens.shape[1], device=tokens.device) < batch.bounds.diff()[:, None]
+    out = getattr(model(input_ids=tokens, attention_mask=mask.long(), use_cache=False), output)
+    reads = batch.reads if batch.contract is None else batch.contract[batch.reads]
+    return out[mask.nonzero()[reads].unbind(1)]
+
+
+class Policy(PackedModel):
+    """A language model. It gives the log-prob of the token after each read."""
+
+    def __init__(self, model: Any, temperature: float = 1.0) -> None:
+        super().__init__(model)
+        self.temperature = temperature
+        self.stock_head = False
+        """Set by the probe if `logits` is not what the model does, and only its whole forward pass will serve."""
+        config = self.text_config
+        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        self.softcap = getattr(config, "final_logit_softcapping", None)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[tokens, vocabulary], in fp32, before the temperature."""
+        head = self.model.get_output_embeddings()
+        logits = linear(hidden, head.weight, head.bias).float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+
+    def distribution(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[tokens, vocabulary]: log-probs at the temperature. The sampler and the trainer both use this."""
+        logits = hidden.float() if self.stock_head else self.logits(hidden)
+        return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
+
+    def forward(self, batch: PackedBatch, with_entropy: bool = False) -> torch.Tensor:
+        """[reads]; with the entropy, [reads, 2]."""
+        hidden = run_padded(self.model, batch, "logits") if self.stock_head else self.hidden(batch)
+        size = max(1, CHUNK_ELEMENTS[hidden.device.type] // self.text_config.vocab_size)
+        chunks = zip(hidden.split(size), batch.labels.split(size), strict=True)
+        # The backward pass recomputes each chunk's logits, so nothing of size tokens x vocabulary is kept.
+        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+        return torch.cat([checkpoint(self._read_chunk, *chunk, with_entropy, **options) for chunk in chunks])
+
+    def _read_chunk(self, hidden: torch.Tensor, labels: torch.Tensor, with_entropy: bool) -> torch.Tensor:
+        logprobs = self.distribution(hidden)
+        chosen = logprobs.gather(1, labels[:, None])
+        if not with_entropy:
+            return chosen[:, 0]
+        with torch.no_grad():
+            entropy = -logprobs.exp().mul_(logprobs).sum(-1, keepdim=True)
+        return torch.cat([chosen, entropy], 1)
+
+
+class Scorer(PackedModel):
+    """A reward model or a critic. It gives one number at each read."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.offset = 0.0
+        """Subtracted from the output, since transformers' score head has no bias."""
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        """[reads], in fp32."""
+        return F.linear(self.hidden(batch).float(), self.model.score.weight.float())[:, 0] - self.offset
+
+    @torch.no_grad()
+    def standardise(self, mean: float, std: float) -> None:
+        """Makes the output (head - mean) / std. Call it before an optimizer has copied the weights."""
+        self.model.score.weight /= std
+        self.offset = mean / std

@@ -1,0 +1,1 @@
+"""Generation from the weights that are being trained."""

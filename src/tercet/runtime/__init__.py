@@ -1,0 +1,1 @@
+"""Ranks, DeepSpeed engines and the files of a run."""

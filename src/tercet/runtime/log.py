@@ -1,0 +1,111 @@
+"""What a run shows: the terminal, `metrics.jsonl`, `samples.jsonl` and TensorBoard. Only the main rank writes."""
+
+import json
+import sys
+import textwrap
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from torch.utils.tensorboard import SummaryWriter
+
+from tercet.runtime import ranks
+
+Metrics = dict[str, torch.Tensor | float]
+
+HEADLINE = ("train/loss", "reward/mean", "kl/sequence", "rollout/answer_length", "perf/tokens_per_second")
+SAMPLES_IN_TENSORBOARD = 8
+
+
+def say(topic: str, text: str) -> None:
+    """One line of the plan."""
+    if ranks.is_main():
+        print(f"{topic:<10}{text}", flush=True)
+
+
+def printable(text: str) -> str:
+    """Text on one line, with nothing in it that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+@contextmanager
+def timed(metrics: Metrics, name: str) -> Iterator[None]:
+    """Adds the block's seconds, with the device's queued work, to `perf/NAME_seconds`."""
+    start, key = time.perf_counter(), f"perf/{name}_seconds"
+    yield
+    if ranks.device().type == "cuda":
+        torch.cuda.synchronize()
+    metrics[key] = metrics.get(key, 0.0) + time.perf_counter() - start
+
+
+class RunLog(ExitStack):
+    def __init__(self, folder: Path, steps: int, tensorboard: bool) -> None:
+        super().__init__()
+        self.folder, self.steps, self.wants_tensorboard = folder, steps, tensorboard
+        self.writer: SummaryWriter | None = None
+        self.bar: Progress | None = None
+        self.started = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if ranks.is_main() and self.wants_tensorboard:
+            self.writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", flush_secs=10))
+        if ranks.is_main() and sys.stdout.isatty():
+            columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+            self.bar = self.enter_context(Progress(*columns, console=Console(soft_wrap=True)))
+            self.bar.add_task(f"step 0/{self.steps}", total=self.steps)
+        return self
+
+    def scalars(self, step: int, metrics: Mapping[str, torch.Tensor | float]) -> None:
+        """Call once per step."""
+        if not ranks.is_main():
+            return
+        values = {name: float(value) for name, value in metrics.items()}
+        if ranks.device().type == "cuda":
+            values["perf/peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        self._append("metrics.jsonl", [{"step": step, **values}])
+        if self.writer:
+            for name, value in values.items():
+                self.writer.add_scalar(name, value, step)
+        self._show(step, values)
+
+    def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """Held-out answers, each with a `prompt`, an `answer` and a `score`."""
+        if not ranks.is_main():
+            return
+        self._append("samples.jsonl", [{"step": step, **row} for row in rows])
+        if self.writer:
+            shown = [
+                f"prompt: {printable(row['prompt'])}\nanswer: {printable(row['answer'])}\nscore:  {row['score']:.3f}"
+                for row in rows[:SAMPLES_IN_TENSORBOARD]
+            ]
+            # TensorBoard renders Markdown, and leaves an indented block as it is.
+            self.writer.add_text("eval/samples", textwrap.indent("\n\n".join(shown), "    "), step)
+
+    def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
+        with (self.folder / name).open("a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    def _show(self, step: int, values: dict[str, float]) -> None:
+        if step == 0:
+            self.started = time.monotonic()
+        else:
+            left = timedelta(seconds=round((time.monotonic() - self.started) / step * (self.steps - step)))
+            line = f"step {step}/{self.steps}  {left} left  {_listed(values, HEADLINE)}"
+            if self.bar:
+                self.bar.update(self.bar.task_ids[0], completed=step, description=line)
+            else:
+                print(line, flush=True)
+        if held_out := tuple(name for name in values if name.startswith("eval/")):
+            print(f"step {step} held out:  {_listed(values, held_out)}", flush=True)
+
+
+def _listed(values: dict[str, float], names: tuple[str, ...]) -> str:
+    return "  ".join(
+        f"{name} {values[name]:{',.0f' if abs(values[name]) >= 1000 else '.4g'}}" for name in names if name in values
+    )

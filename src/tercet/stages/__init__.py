@@ -1,0 +1,1 @@
+"""The three steps. Each has a `run(config)`, and none imports another."""

@@ -1,0 +1,59 @@
+"""Step 2: a reward model, trained to score each chosen answer above its rejected one."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from deepspeed import DeepSpeedEngine
+
+from tercet.config.supervised import RewardConfig
+from tercet.data.packing import Row
+from tercet.data.tokens import Encoder
+from tercet.models.export import export
+from tercet.models.loading import give_pad_token, load_scorer, open_checkpoint
+from tercet.runtime.log import Metrics
+from tercet.stages.common.passes import Objective, infer
+from tercet.stages.common.run import prepare
+from tercet.stages.common.supervised import fit, plan_steps
+
+# Training pairs from which the exported mean and spread of the scores are taken.
+CALIBRATION_PAIRS = 32
+
+
+def run(config: RewardConfig) -> None:
+    checkpoint = open_checkpoint(config.model_name_or_path)
+    checkpoint.require_scorer()
+    run = prepare(config.fitted_to(checkpoint.context), [checkpoint])
+    if run.is_finished():
+        return
+    config = run.config
+    pairs, held_out = run.encode(Encoder.pair, config.max_seq_len, "--max_seq_len")
+
+    with run.started(plan_steps(config, len(pairs))) as log:
+        scorer = load_scorer(checkpoint, config.dtype)
+        give_pad_token(scorer, checkpoint.tokenizer, run.template.last_tokens)
+        engine = run.train("model", scorer, config.optimization, log.steps, DeepSpeedEngine)
+
+        def objective(batch: list[Row]) -> Objective:
+            return lambda _, micro_batch: pair_metrics(engine(micro_batch), len(batch))
+
+        def evaluate() -> Metrics:
+            if not held_out:
+                return {}
+            metrics = pair_metrics(infer(scorer, held_out, run.budget), len(held_out))
+            return {f"eval/{name}": value for name, value in metrics.items()}
+
+        fit(run, engine, log, pairs, objective, evaluate)
+        scores = infer(scorer, pairs[:: max(1, len(pairs) // CALIBRATION_PAIRS)][:CALIBRATION_PAIRS], run.budget)
+        manifest = replace(run.manifest, reward_mean=float(scores.mean()), reward_std=float(scores.std()))
+        export(scorer, run.template, manifest, run.folder)
+
+
+def pair_metrics(scores: torch.Tensor, pairs: int) -> dict[str, torch.Tensor]:
+    """`scores` alternates chosen and rejected. The results are its part of the means over `pairs` pairs."""
+    margins = scores[0::2] - scores[1::2]
+    return {
+        "loss": -F.logsigmoid(margins).sum() / pairs,
+        "accuracy": (margins > 0).sum() / pairs,
+        "margin": margins.sum() / pairs,
+    }

@@ -1,0 +1,88 @@
+"""PPO: answer prompts, freeze the answers as experience, learn from it, and again."""
+
+import math
+
+from tercet.config.rlhf import RlhfConfig
+from tercet.data.order import batches
+from tercet.data.packing import token_count
+from tercet.data.tokens import Encoder, Question
+from tercet.runtime import ranks
+from tercet.runtime.log import Metrics, RunLog, say, timed
+from tercet.stages.common.run import prepare
+from tercet.stages.rlhf.experience import make_experience
+from tercet.stages.rlhf.roles import Roles, Stream, open_checkpoints, save_roles, start_roles
+from tercet.stages.rlhf.update import learn
+
+
+def run(config: RlhfConfig) -> None:
+    checkpoints = open_checkpoints(config)
+    config = config.fitted_to(min(checkpoints.actor.context, checkpoints.critic.context))
+    run = prepare(config, [checkpoints.actor, checkpoints.reward, checkpoints.critic])
+    if run.is_finished():
+        return
+    config = run.config
+    questions, held_out = run.encode(Encoder.question, config.max_prompt_seq_len, "--max_prompt_seq_len")
+    prompts, rollouts = plan_rollouts(config, len(questions))
+
+    with run.started(rollouts) as log:
+        roles = start_roles(run, checkpoints, questions, rollouts)
+        log.scalars(0, evaluate(roles, held_out, log, 0))
+        for step, indices in enumerate(batches(len(questions), prompts, config.seed, rollouts * prompts), 1):
+            asked = [questions[index] for index in indices for _ in range(config.num_samples_per_prompt)]
+            metrics = iterate(roles, asked, step)
+            if config.evaluates_at(step, rollouts):
+                metrics |= evaluate(roles, held_out, log, step)
+            log.scalars(step, metrics)
+        save_roles(run, roles)
+
+
+def iterate(roles: Roles, questions: list[Question], step: int) -> Metrics:
+    seed = roles.config.seed
+    metrics: Metrics = {}
+    with timed(metrics, "step"):
+        with timed(metrics, "generate"):
+            rollout = roles.actor.answer(questions, [seed, Stream.ROLLOUT, step])
+        experience = make_experience(roles, rollout, metrics)
+        learn(roles, experience, [seed, Stream.SHUFFLE, step], metrics, train_actor=step > roles.critic_warmup)
+    metrics["perf/tokens_per_second"] = token_count(rollout.rows) / metrics["perf/step_seconds"]
+    if cut := roles.reward.encoder.counts.total():
+        metrics["reward/cut_inputs"] = cut
+    return metrics
+
+
+def evaluate(roles: Roles, questions: list[Question], log: RunLog, step: int) -> Metrics:
+    """Every evaluation draws the same random numbers, so a change in the answers is a change in the policy."""
+    if not questions:
+        return {}
+    actor = roles.actor
+    rollout = actor.answer(questions, [roles.config.seed, Stream.EVALUATION])
+    scores = roles.reward.score(rollout.examples)
+    metrics: Metrics = {"eval/reward": scores.mean(), "eval/answer_length": rollout.mask.sum(1).float().mean()}
+    if roles.reference is not None:
+        logprobs = rollout.sampler_logprobs
+        if logprobs is None:
+            logprobs = rollout.read_by(actor.engine.module, actor.budget)
+        metrics["eval/kl"] = (logprobs - rollout.read_by(roles.reference, actor.budget)).sum(1).mean()
+    samples = [
+        {"prompt": "".join(example.questions[-1:]), "answer": example.chosen, "score": score}
+        for example, score in zip(rollout.examples, scores.tolist(), strict=True)
+    ]
+    log.samples(step, samples)
+    return metrics
+
+
+def plan_rollouts(config: RlhfConfig, questions: int) -> tuple[int, int]:
+    """Prompts in a rollout, and rollouts in the run. The last rollout is filled from the next pass."""
+    count = ranks.count()
+    answers, minibatch = config.rollout_size(count), config.minibatch_size(count)
+    prompts = answers // config.num_samples_per_prompt
+    rollouts = config.max_steps or math.ceil(config.num_train_epochs * questions / prompts)
+    asked = f"{config.per_device_generation_batch_size} x {config.generation_batches} x {count}"
+    grown = "=" if answers == config.requested_rollout_size(count) else "for whole groups and a minibatch, grown from"
+    say("batch", f"{answers} answers per rollout {grown} {asked} (per device x generation batches x ranks)")
+    each = f"{config.per_device_training_batch_size} x {config.gradient_accumulation_steps} x {count}"
+    say("", f"{minibatch} answers per minibatch = {each} (per device x accumulation x ranks)")
+    epochs = f"{config.ppo_epochs} x {math.ceil(answers / minibatch)} (epochs x minibatches)"
+    say("", f"{config.updates_per_rollout(count)} updates per rollout = {epochs}")
+    say("length", f"{rollouts:,} rollouts of {prompts} prompts, answers of up to {config.max_answer_seq_len:,} tokens")
+    return prompts, rollouts

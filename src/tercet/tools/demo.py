@@ -1,0 +1,104 @@
+"""The demo: a small pretrained model learns to review things, and then to review them warmly."""
+
+import json
+import math
+import random
+import shlex
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from tercet.config.demo import DemoConfig
+from tercet.config.errors import RunError, UsageError, first_line
+from tercet.runtime.log import printable
+from tercet.tools import reviews
+
+SHOWN_ANSWERS = 8
+SETTINGS = {
+    "sft": "--learning_rate 1e-4",
+    "reward": "--learning_rate 5e-5 --data_split 0,1,0",
+    "rlhf": "--max_steps 12 --max_prompt_seq_len 32 --max_answer_seq_len 24 --per_device_generation_batch_size 32 "
+    "--per_device_training_batch_size 8 --ppo_epochs 2 --actor_learning_rate 1e-5 --critic_learning_rate 1e-5 "
+    "--kl_coef 0.2 --missing_eos_penalty 1",
+}
+
+
+def run(config: DemoConfig) -> None:
+    folder = Path(config.output_dir)
+    judge = _load_judge(config.judge_name_or_path)  # first, so that a failed download costs no training
+    rng, seen, unseen = random.Random(config.seed), reviews.THINGS, reviews.HELD_OUT_THINGS
+    data = {
+        "sft": (reviews.demonstrations(640, seen, rng), reviews.demonstrations(64, unseen, rng)),
+        "reward": (reviews.pairs(320, seen, rng), reviews.pairs(64, unseen, rng)),
+        "rlhf": (reviews.prompts(seen), reviews.prompts(unseen)),
+    }
+    models = {
+        "sft": [f"--model_name_or_path={config.model_name_or_path}"],
+        "reward": [f"--model_name_or_path={folder / 'sft'}"],
+        "rlhf": [f"--actor_model_name_or_path={folder / 'sft'}", f"--reward_model_name_or_path={folder / 'reward'}"],
+    }
+    for number, (step, (train, held_out)) in enumerate(data.items(), 1):
+        stem = folder / "data" / f"{step}_seed{config.seed}"
+        command = [step, *models[step], f"--output_dir={folder / step}", f"--seed={config.seed}"]
+        command += [f"--data_path={_write(train, stem)}", f"--eval_data_path={_write(held_out, stem, '_held_out')}"]
+        command += SETTINGS[step].split()
+        command += ["--overwrite_output_dir"] * config.overwrite_output_dir
+        print(f"\nStep {number} of 3: tercet {shlex.join(command)}\n", flush=True)
+        if status := subprocess.run([sys.executable, "-m", "tercet", *command], check=False).returncode:
+            raise (UsageError if status == UsageError.exit_status else RunError)(f"Step {number} of the demo failed.")
+    _report(folder, judge)
+
+
+def _load_judge(name: str) -> Any:
+    try:
+        judge = transformers.pipeline("text-classification", name, top_k=None, device="cpu")
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot load the judge {name}: {first_line(error)}. Check the path or name.") from error
+    if "POSITIVE" not in judge.model.config.id2label.values():
+        raise UsageError(f"The judge {name} has no label POSITIVE. Give a sentiment classifier that has.")
+    return judge
+
+
+def _write(rows: list[dict[str, Any]], stem: Path, suffix: str = "") -> Path:
+    path = stem.with_name(f"{stem.name}{suffix}.jsonl")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --output_dir.") from error
+    return path
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _report(folder: Path, judge: Any) -> None:
+    samples = _read(folder / "rlhf" / "samples.jsonl")
+    for sample, labels in zip(samples, judge([sample["answer"] for sample in samples]), strict=True):
+        sample["judge"] = next(label["score"] for label in labels if label["label"] == "POSITIVE")
+    before, after = ([s for s in samples if s["step"] == end["step"]] for end in (samples[0], samples[-1]))
+
+    print("\nHeld-out answers, each with the judge's probability that it is positive:\n")
+    for old, new in list(zip(before, after, strict=True))[:: len(before) // SHOWN_ANSWERS + 1]:
+        print(printable(old["prompt"]))
+        print(f"  before PPO  {old['judge']:.2f}  {printable(old['answer'])}")
+        print(f"  after PPO   {new['judge']:.2f}  {printable(new['answer'])}")
+
+    print(f"\n{'Held out':<36}{'before':>8}{'after':>8}")
+    for title, step, name in (("1. loss", "sft", "eval/loss"), ("2. pair accuracy", "reward", "eval/accuracy")):
+        first, *_, last = _read(folder / step / "metrics.jsonl")
+        print(f"{title:<36}{first[name]:8.2f}{last[name]:8.2f}")
+    for title, name in (("3. reward model's score", "score"), ("3. judge, unseen in training", "judge")):
+        olds, news = ([sample[name] for sample in side] for side in (before, after))
+        gains = [new - old for old, new in zip(olds, news, strict=True)]
+        gain = f"{statistics.fmean(gains):+.2f}, standard error {statistics.stdev(gains) / math.sqrt(len(gains)):.2f}"
+        print(f"{title:<36}{statistics.fmean(olds):8.2f}{statistics.fmean(news):8.2f}    {gain}")
+    kl = _read(folder / "rlhf" / "metrics.jsonl")[-1]["eval/kl"]
+    print(f"{'3. KL to step 1, nats per answer':<36}{'':8}{kl:8.2f}")
+    tensorboard = Path(sys.executable).with_name("tensorboard")
+    print(f"\nSee the curves with: {shlex.join([str(tensorboard), '--logdir', str(folder)])}")

@@ -1,0 +1,11 @@
+"""Step 3: PPO. Run `python main.py --help` for the flags."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "src"))
+
+from tercet.cli import main
+
+if __name__ == "__main__":
+    main(["rlhf", *sys.argv[1:]])
