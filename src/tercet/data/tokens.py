@@ -38,11 +38,13 @@ class Encoder:
     def encode_all(self, encode: Callable[["Encoder", Example], Encoded], examples: list[Example]) -> list[Encoded]:
         rows = []
         for example in examples:
+            before = self.counts.copy()
             try:
                 if example.prompt is None:
                     raise Dropped("no prompt")
                 rows.append(encode(self, example))
             except Dropped as reason:
+                self.counts = before  # a row that was cut and then dropped counts once
                 self.counts[f"dropped ({reason})"] += 1
             except UsageError as error:
                 raise UsageError(f"{example.place}: {error}.") from error

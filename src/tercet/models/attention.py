@@ -120,7 +120,7 @@ def _attend_whole(
     else:
         # `split`, since each slice would make a gradient of the whole tensor's size.
         sequences = zip(*(x.transpose(0, 1)[None].split(batch.lengths, dim=2) for x in (q, k, v)), strict=True)
-        parts = [_plain(*qkv, _causal_mask(qkv[0], options), options) for qkv in sequences]
+        parts = [_plain(q, k, v, _causal_mask(q, options), options) for q, k, v in sequences]
         out = torch.cat([part[0].transpose(0, 1) for part in parts])
     return out if batch.contract is None else out.index_select(0, batch.contract)
 

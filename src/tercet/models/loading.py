@@ -72,7 +72,8 @@ def open_checkpoint(path: str) -> Checkpoint:
         tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot open the model {path}: {first_line(error)}. Check the path or name.") from error
-    if tokenizer.eos_token is None or not tokenizer.encode("a", add_special_tokens=False):
+    # Where the files are missing, transformers makes a tokenizer of special tokens alone.
+    if tokenizer.eos_token is None or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise UsageError(f"{path} has no tokenizer with an end token. Give a causal model, with its tokenizer files.")
     for settings in (config, config.get_text_config()):
         for name, value in list(vars(settings).items()):

@@ -34,6 +34,11 @@ class PackedModel(torch.nn.Module):
         self.packed = packed
         self.model.set_attn_implementation(attention.NAME if packed else self.stock_attention)
 
+    def enable_checkpointing(self) -> None:
+        # Transformers 5.17 has only the second name, and later releases warn about it.
+        enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
+
     @contextmanager
     def stock(self) -> Iterator[Any]:
         """The transformers model, with its own attention."""

@@ -96,7 +96,7 @@ class Run(Generic[Config]):
         self, name: str, model: PackedModel, optimization: Optimization, updates: int, kind: type[Engine]
     ) -> Engine:
         if optimization.gradient_checkpointing:
-            model.model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.enable_checkpointing()
         engine = start_engine(kind, model, self.config, optimization, updates)
         engine.train()  # dropout is off in the config, and `eval` would turn gradient checkpointing off
         stage = zero_stage(self.config, optimization)

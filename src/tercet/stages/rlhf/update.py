@@ -54,7 +54,7 @@ def update_actor(roles: Roles, experience: Experience, minibatch: list[int]) -> 
         }
         if rollout.sampler_logprobs is not None:
             per_token["rollout/logprob_gap"] = (logprobs - rollout.sampler_logprobs[rows]).abs()
-        return {name: values.sum() / tokens for name, values in per_token.items()}
+        return {name: values[mask].sum() / tokens for name, values in per_token.items()}
 
     result = update(engine, [rollout.rows[row] for row in minibatch], objective, roles.actor.budget, "actor")
     return {name if "/" in name else f"actor/{name}": value for name, value in result.items()}
