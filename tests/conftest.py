@@ -42,6 +42,7 @@ def flags(world, tmp_path):
     return {
         "sft": out | {"model_name_or_path": world.base, "data_path": world.demonstrations, "learning_rate": 1e-3},
         "reward": out | {"model_name_or_path": world.sft, "data_path": world.pairs, "learning_rate": 1e-3},
+        "dpo": out | {"model_name_or_path": world.sft, "data_path": world.pairs, "learning_rate": 1e-3},
         "rlhf": out
         | {
             "actor_model_name_or_path": world.sft,

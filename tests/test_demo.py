@@ -22,7 +22,7 @@ def demo(model, judge, folder):
 def test_the_demo_runs_three_steps_and_reports(world, judge, tmp_path):
     result = demo(world.sft, judge, tmp_path / "a folder")
     assert result.returncode == 0, result.stderr
-    assert all((tmp_path / "a folder" / step / "tercet.json").exists() for step in tiny.FOLDERS)
+    assert all((tmp_path / "a folder" / step / "tercet.json").exists() for step in ("sft", "reward", "rlhf"))
     assert result.stdout.count("before PPO") == result.stdout.count("after PPO") == 8
     assert f"--logdir '{tmp_path / 'a folder'}'" in result.stdout
 

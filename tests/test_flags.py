@@ -1,6 +1,7 @@
 """Flags, config files, and the messages for mistakes."""
 
 import itertools
+import re
 import sys
 
 import pytest
@@ -38,6 +39,21 @@ PASS, DETACHED, SAMPLER = OldLogprobs.RECOMPUTED, OldLogprobs.DETACHED, OldLogpr
         ("rlhf", {"recompute_old_log_prob": "false", "ppo_epochs": 2}, ["--ppo_epochs is 2", "log_prob auto"]),
         ("rlhf", {"reward_model_name_or_path": "{sft}"}, ["no score head", "step 2's output"]),
         ("rlhf", {"reward_model_name_or_path": None}, ["needs a reward model"]),
+        ("rlhf", {"advantage": "grpo"}, ["only one", "--num_samples_per_prompt 8"]),
+        ("rlhf", {"advantage": "rloo", "num_samples_per_prompt": 2, "kl_in": "reward"}, ["--kl_in loss"]),
+        ("rlhf", {"loss_mode": "gpg", "generation_batches": 2}, ["on-policy only", "feeds 2 updates"]),
+        ("rlhf", {"kl_in": "loss", "kl_estimator": "k1"}, ["gradient is zero", "k3"]),
+        ("rlhf", {"loss_mode": "gspo", "generation_batches": 2, "recompute_old_log_prob": "false"}, ["more narrowly"]),
+        ("rlhf", {"loss_mode": "ppo"}, ["no --loss_mode ppo", "vanilla, gspo"]),
+        ("rlhf", {"tis_imp_ratio_cap": 3, "rollout_backend": "deepspeed"}, ["records none"]),
+        ("rlhf", {"recompute_old_log_prob": "false", "rollout_backend": "deepspeed"}, ["records none"]),
+        ("rlhf", {"tis_imp_ratio_cap": 0.5, "tis_mode": "mask"}, ["leaves out 1"]),
+        ("rlhf", {"adaptive_kl_target": 1, "kl_coef": 0}, ["--kl_coef to start from"]),
+        ("rlhf", {"reward_weights": [1, 2]}, ["2 weights for 1 parts"]),
+        ("rlhf", {"reward_fn": "nowhere.py:f"}, ["no reward function nowhere.py:f"]),
+        ("rlhf", {"reward_fn": f"{tiny.REWARDS}:nothing"}, ["has no function nothing"]),
+        ("rlhf", {"reward_label": "GOOD"}, ["has the labels LABEL_0"]),
+        ("rlhf", {"unsupervised_dataset_name": "nowhere.txt"}, ["no file nowhere.txt"]),
         ("rlhf", {"temperature": 0}, ["--temperature", "above 0"]),
     ],
 )
@@ -61,16 +77,16 @@ def test_a_mistake_ends_with_status_2_before_weights_load(step, change, words, w
     ],
 )
 def test_the_table_of_old_logprobs(choice, with_sampler, without_sampler):
-    def resolved(shape, sampler):
+    def resolved(shape, sampler, needed=True):
         try:
-            return RlhfConfig(**REQUIRED, **shape, recompute_old_log_prob=choice).old_logprobs(2, sampler)
+            return RlhfConfig(**REQUIRED, **shape, recompute_old_log_prob=choice).old_logprobs(2, sampler, needed)
         except UsageError:
             return None
 
     shapes = [{}, {"generation_batches": 2}, {"ppo_epochs": 2}]
     assert [resolved(shape, True) for shape in shapes] == with_sampler
     assert [resolved(shape, False) for shape in shapes] == without_sampler
-    assert resolved({"kl_coef": 0.0}, False) == with_sampler[0]
+    assert resolved({}, False, needed=False) == with_sampler[0]
 
 
 @given(st.integers(2, 5000), st.none() | st.integers(1, 3000), st.none() | st.integers(1, 3000))
@@ -104,6 +120,20 @@ def test_the_plan_names_flags_with_no_effect_and_a_rollout_that_grew(flags, caps
     plan = capsys.readouterr().out
     assert all(text in plan for text in ("no effect --num_train_epochs", "no effect --dual_clip", "grown from 3"))
     assert "shortcut: no old-log-prob pass" in plan
+
+
+@pytest.mark.parametrize(
+    ("settings", "idle"),
+    [
+        ({"advantage": "grpo", "num_samples_per_prompt": 2, "gamma": 0.9}, "gamma critic_learning_rate"),
+        ({"loss_mode": "cispo", "ppo_epochs": 2, "dual_clip": 2, "clip_ratio_high": 0.3}, "dual_clip"),
+        ({"kl_coef": 0, "kl_estimator": "k2", "ema_decay": 0.5, "unsup_coef": 1}, "kl_estimator ema_decay unsup_coef"),
+        ({"rollout_backend": "deepspeed", "tis_mode": "sequence"}, "tis_mode"),
+    ],
+)
+def test_exactly_the_flags_that_the_algorithm_does_not_use_are_named(settings, idle, flags, capsys):
+    tiny.run("rlhf", **flags["rlhf"] | settings)
+    assert set(re.findall(r"no effect --(\w+)", capsys.readouterr().out)) == set(idle.split())
 
 
 def test_help_loads_no_heavy_library():

@@ -84,7 +84,7 @@ def test_no_tokens_by_vocabulary_tensor_is_made_or_kept(tmp_path, monkeypatch):
     chunks, kept, logits = [], [], policy.logits
     monkeypatch.setattr(policy, "logits", lambda hidden: chunks.append(len(hidden)) or logits(hidden))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
-        out = policy(pack(rows, CPU), with_entropy=True)
+        out = policy(pack(rows, CPU), entropy="trained")
     assert chunks == [8, 8, 8, 8, 6]  # the 38 answer tokens, and none of the prompts'
     assert kept
     assert not [shape for shape in kept if tiny.VOCABULARY in shape]

@@ -21,6 +21,12 @@ from tercet.stages.rlhf.update import learn
 from tercet.tools import reviews
 
 BACKENDS = ["fast", "deepspeed"]
+KL = 0.5
+
+
+def standardised(roles, rollout):
+    model = roles.rewards.model
+    return (model.score(rollout.examples) - model.mean) / model.std
 
 
 def edited_copy(folder, target, file=None, **changes):
@@ -88,10 +94,12 @@ def test_only_the_stop_tokens_of_the_generation_config_count(backend, world, fla
 def test_later_updates_clip_against_logprobs_that_stay_fixed(settings, flags):
     with tiny.ppo(**flags["rlhf"] | settings | {"actor_learning_rate": 1e-2}) as (roles, questions):
         metrics = {}
-        experience = make_experience(roles, roles.actor.answer(questions[: roles.config.rollout_size(1)], [0]), metrics)
+        experience = make_experience(
+            roles, roles.actor.answer(questions[: roles.config.rollout_size(1)], [0]), KL, metrics
+        )
         before = copy.deepcopy(experience)
-        learn(roles, experience, [0], metrics, train_actor=True)
-    assert roles.actor.engine.global_steps == roles.critic.global_steps == 2
+        learn(roles, experience, KL, [0], metrics)
+    assert roles.actor.engine.global_steps == roles.critic.engine.global_steps == 2
     assert metrics["ppo/first_ratio_gap"] < 1e-5
     assert metrics["ppo/clip_fraction"] > 0.01
     for name in ("old_logprobs", "values", "returns", "advantages"):
@@ -107,7 +115,7 @@ def first_gradient(**settings):
         engine.optimizer.register_step_pre_hook(
             lambda *_: gradients.append(torch.cat([p.grad.flatten() for p in engine.module.parameters()]))
         )
-        metrics = iterate(roles, questions[: roles.config.rollout_size(1)], 1)
+        metrics = iterate(roles, questions[: roles.config.rollout_size(1)], KL, 1)
     return gradients[0], len(passes), metrics
 
 
@@ -119,6 +127,23 @@ def test_the_shortcut_gives_the_same_gradient_with_one_pass_fewer(flags):
     for gradient, passes, metrics in shortcuts:
         assert (gradient - expected).norm() < 1e-4 * expected.norm()
         assert (passes, metrics["perf/old_logprob_seconds"]) == (1, 0)
+
+
+def test_the_critics_only_update_supplies_the_values_of_a_separate_pass(flags):
+    results = []
+    for epochs in (1, 2):
+        with tiny.ppo(**flags["rlhf"], ppo_epochs=epochs, max_tokens_per_micro_batch=100) as (roles, questions):
+            passes, metrics = [], {}
+            roles.critic.engine.module.register_forward_hook(lambda *_, passes=passes: passes.append(1))
+            experience = make_experience(roles, roles.actor.answer(questions[:16], [0]), KL, metrics)
+            if epochs == 2:
+                metrics |= roles.critic.update(
+                    experience.rollout, list(range(16)), experience.values, experience.returns
+                )
+        results.append(
+            (experience.advantages, metrics["critic/loss"], metrics["critic/grad_norm"], len(passes) / epochs)
+        )
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
 
 
 def test_without_the_pass_several_minibatches_clip_against_the_samplers_logprobs(flags):
@@ -133,13 +158,13 @@ def test_an_update_holds_one_rollout_and_each_epoch_reshuffles_it(flags):
     settings = {"per_device_generation_batch_size": 7, "per_device_training_batch_size": 3, "ppo_epochs": 2}
     with tiny.ppo(**flags["rlhf"] | settings) as (roles, questions):
         seen = []
-        roles.critic.module.register_forward_pre_hook(
+        roles.critic.engine.module.register_forward_pre_hook(
             lambda _, args: seen.append([tuple(ids.tolist()) for ids in args[0].tokens.split(args[0].lengths)])
         )
         for step in (1, 2):
-            experience = make_experience(roles, roles.actor.answer(questions[:7], [step]), {})
+            experience = make_experience(roles, roles.actor.answer(questions[:7], [step]), KL, {})
             seen.clear()
-            learn(roles, experience, [step], {}, train_actor=True)
+            learn(roles, experience, KL, [step], {})
             assert [len(minibatch) for minibatch in seen] == [3, 3, 1] * 2
             epochs = [[row for minibatch in epoch for row in minibatch] for epoch in (seen[:3], seen[3:])]
             assert epochs[0] != epochs[1]
@@ -150,12 +175,12 @@ def test_nan_in_the_padding_changes_nothing(flags):
     results = []
     for filler in (0.0, torch.nan):
         with tiny.ppo(**flags["rlhf"], ppo_epochs=2) as (roles, questions):
-            experience = make_experience(roles, roles.actor.answer(questions[:16], [0]), {})
+            experience = make_experience(roles, roles.actor.answer(questions[:16], [0]), KL, {})
             assert not experience.rollout.mask.all()
             for name in ("old_logprobs", "values", "returns", "advantages"):
                 getattr(experience, name).masked_fill_(~experience.rollout.mask, filler)
             experience.rollout.sampler_logprobs.masked_fill_(~experience.rollout.mask, filler)
-            learn(roles, experience, [0], metrics := {}, train_actor=True)
+            learn(roles, experience, KL, [0], metrics := {})
         results.append({name: value for name, value in metrics.items() if not name.startswith("perf/")})
     assert results[0] == results[1]
 
@@ -167,19 +192,19 @@ def test_an_answer_of_eos_alone_is_scored_and_trained_on(backend, flags, tmp_pat
     tiny.run("sft", **flags["sft"] | silent | {"max_steps": 40, "learning_rate": 1e-2})
     settings = {"actor_model_name_or_path": tmp_path / "silent", "data_path": silent["data_path"], "top_k": 1}
     with tiny.ppo(**flags["rlhf"] | settings, rollout_backend=backend) as (roles, questions):
-        metrics = iterate(roles, questions[:16], 1)
-        scores = roles.reward.score([replace(question.example, chosen="") for question in questions[:16]])
+        metrics = iterate(roles, questions[:16], KL, 1)
+        scores = roles.rewards.model.score([replace(question.example, chosen="") for question in questions[:16]])
     assert (metrics["rollout/answer_length"], metrics["rollout/finished_share"]) == (1, 1)
     assert metrics["reward/mean"] == scores.mean()
     assert metrics["actor/grad_norm"] > 0
 
 
 def test_the_missing_eos_penalty_hits_exactly_the_answers_cut_by_the_limit(flags):
-    settings = {"max_answer_seq_len": 13, "missing_eos_penalty": 5, "gae_lambda": 1}
+    settings = {"max_answer_seq_len": 13, "missing_eos_penalty": 5, "gae_lambda": 1, "ppo_epochs": 2}
     with tiny.ppo(**flags["rlhf"] | settings) as (roles, questions):
         rollout = roles.actor.answer(questions[:96], [0])
-        returns = make_experience(roles, rollout, {}).returns[:, 0]
-        scores = roles.reward.standardised(roles.reward.score(rollout.examples))
+        returns = make_experience(roles, rollout, KL, {}).returns[:, 0]
+        scores = standardised(roles, rollout)
     ended = torch.tensor([row[0].ids[-1] == tiny.EOS for row in rollout.rows])
     at_limit = rollout.mask.sum(1) == 13
     assert (at_limit & ended).any()
@@ -188,25 +213,25 @@ def test_the_missing_eos_penalty_hits_exactly_the_answers_cut_by_the_limit(flags
 
 
 def test_the_kl_term_is_charged_against_a_reference_that_stays(world, flags):
-    with tiny.ppo(**flags["rlhf"], kl_coef=0.5, gae_lambda=1, temperature=0.8) as (roles, questions):
-        iterate(roles, questions[:16], 1)
+    with tiny.ppo(**flags["rlhf"], ppo_epochs=2, gae_lambda=1, temperature=0.8) as (roles, questions):
+        iterate(roles, questions[:16], KL, 1)
         rollout = roles.actor.answer(questions[:4], [0])
-        returns = make_experience(roles, rollout, {}).returns[:, 0]
-        scores = roles.reward.standardised(roles.reward.score(rollout.examples))
+        returns = make_experience(roles, rollout, KL, {}).returns[:, 0]
+        scores = standardised(roles, rollout)
     stock = tiny.stock_model(world.sft, like=roles.reference.model)
     reference = torch.stack([tiny.stock_logprobs(stock, s.ids, 0.8)[s.reads].sum() for (s,) in rollout.rows])
     kl = rollout.sampler_logprobs.sum(1) - reference.detach()
     assert kl.abs().max() > 0.01
-    torch.testing.assert_close(returns, scores - 0.5 * kl, atol=1e-4, rtol=0)
+    torch.testing.assert_close(returns, scores - KL * kl, atol=1e-4, rtol=0)
 
 
 def test_steps_2_and_3_give_the_same_text_the_same_score(world, flags):
     with tiny.ppo(**flags["rlhf"] | {"max_answer_seq_len": 13}) as (roles, questions):
         examples = [*roles.actor.answer(questions[:12], [0]).examples, Example("Hi", ""), Example("Hi", "<eos> é")]
-        together = roles.reward.score(examples)
-        alone = torch.cat([roles.reward.score([example]) for example in examples])
+        together = roles.rewards.model.score(examples)
+        alone = torch.cat([roles.rewards.model.score([example]) for example in examples])
         pairs = [Encoder(roles.actor.template, 128).pair(replace(example, rejected="No.")) for example in examples]
-        in_step_2 = infer(roles.reward.scorer, pairs, 50)[0::2]
+        in_step_2 = infer(roles.rewards.model.model, pairs, 50)[0::2]
     tokenizer = transformers.AutoTokenizer.from_pretrained(world.reward)
     conversations = [[*example.turns, {"role": "assistant", "content": example.chosen}] for example in examples]
     inputs = tokenizer.apply_chat_template(conversations, padding=True, return_tensors="pt")

@@ -2,29 +2,19 @@
 
 import pytest
 import tiny
-import torch
 
 # Five rows a step on each of two ranks, and data that neither the steps nor the ranks divide evenly.
 
 CASES = {
     "sft": ("torchrun x2", {"max_steps": None, "data_split": "1,0,0"}, {"per_device_train_batch_size": 5}),
     "reward": ("deepspeed x2", {"max_steps": None, "data_split": "0,1,0"}, {"per_device_train_batch_size": 5}),
+    "dpo": ("torchrun x2", {"max_steps": None, "data_split": "0,1,0"}, {"per_device_train_batch_size": 5}),
     "rlhf": (
         "deepspeed x2",
         {"ppo_epochs": 2, "num_samples_per_prompt": 3},  # 9 answers, in minibatches of 8 and 1
         {"per_device_generation_batch_size": 4, "per_device_training_batch_size": 4},
     ),
 }
-
-
-def assert_same_run(folder, expected_folder):
-    rows, expected_rows = (tiny.read_rows(path / "metrics.jsonl") for path in (folder, expected_folder))
-    for row, expected in zip(rows, expected_rows, strict=True):
-        results = {name: value for name, value in expected.items() if not name.startswith("perf/")}
-        assert {name: row[name] for name in results} == pytest.approx(results, rel=1e-4, abs=2e-5)
-    for file in sorted(expected_folder.rglob("model.safetensors")):
-        ours = tiny.weights(folder / file.parent.relative_to(expected_folder))
-        torch.testing.assert_close(ours, tiny.weights(file.parent), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("step", CASES)
@@ -36,12 +26,12 @@ def test_any_split_over_micro_batches_and_ranks_gives_the_same_run(step, world, 
     one_rank = settings | {name: 2 * size for name, size in per_device.items()}
     tiny.run(step, **one_rank)
     tiny.run(step, **one_rank | {"output_dir": tmp_path / "small"}, max_tokens_per_micro_batch=40)
-    assert_same_run(tmp_path / "small", tmp_path / "out")
+    tiny.assert_same_run(tmp_path / "small", tmp_path / "out")
     two_ranks = settings | per_device | {"output_dir": tmp_path / "two", "max_tokens_per_micro_batch": 64}
     result = tiny.launch(launcher, step, **two_ranks)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("2 x cpu") == 1
-    assert_same_run(tmp_path / "two", tmp_path / "out")
+    tiny.assert_same_run(tmp_path / "two", tmp_path / "out")
 
 
 @pytest.mark.parametrize("backend", ["fast", "deepspeed"])

@@ -18,11 +18,12 @@ from tercet.runtime.log import RunLog
 from tercet.runtime.manifest import read_manifest
 from tercet.stages.rlhf.loop import iterate
 
-STEPS = ["sft", "reward", "rlhf"]
+STEPS = ["sft", "reward", "rlhf", "dpo"]
 SHARED_SCALARS = "perf/tokens_per_second perf/step_seconds "
 SCALARS = {
     "sft": SHARED_SCALARS + "train/loss train/grad_norm eval/loss eval/perplexity",
     "reward": SHARED_SCALARS + "train/loss train/grad_norm eval/loss eval/accuracy",
+    "dpo": SHARED_SCALARS + "train/loss train/grad_norm eval/loss eval/accuracy",
     "rlhf": SHARED_SCALARS + "reward/mean eval/reward kl/sequence eval/kl actor/loss actor/grad_norm actor/entropy "
     "critic/loss ppo/clip_fraction ppo/first_ratio_gap rollout/logprob_gap rollout/answer_length "
     "rollout/finished_share perf/generate_seconds perf/old_logprob_seconds",
@@ -82,8 +83,8 @@ def test_step_3s_exports_are_the_trained_actor_and_critic(flags, tmp_path):
     again = {"actor_model_name_or_path": out / "actor", "critic_model_name_or_path": out / "critic"}
     with tiny.ppo(**flags["rlhf"] | again | {"output_dir": tmp_path / "again"}) as (roles, questions):
         rollout = roles.actor.answer(questions[:1], [0])
-        values = rollout.read_by(roles.critic.module, 99)[0]
-        assert iterate(roles, questions[:16], 1)["critic/loss"] < 1
+        values = rollout.read_by(roles.critic.engine.module, 99)[0]
+        assert iterate(roles, questions[:16], 0.05, 1)["critic/loss"] < 1
     ((sequence,),) = rollout.rows
     actor = transformers.AutoModelForCausalLM.from_pretrained(out / "actor", local_files_only=True)
     torch.testing.assert_close(tiny.stock_logprobs(actor, sequence.ids)[sequence.reads], rollout.sampler_logprobs[0])

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -24,12 +25,14 @@ from tercet.data.tokens import Encoder
 from tercet.models.loading import load_policy, open_checkpoint
 from tercet.models.probe import choose_path
 from tercet.stages.common.run import prepare
-from tercet.stages.rlhf.roles import open_checkpoints, start_roles
+from tercet.stages.rlhf.inputs import open_inputs
+from tercet.stages.rlhf.roles import start_roles
 from tercet.tools import reviews
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-FOLDERS = {"sft": "step1_sft", "reward": "step2_reward", "rlhf": "step3_rlhf"}
+FOLDERS = {"sft": "step1_sft", "reward": "step2_reward", "rlhf": "step3_rlhf", "dpo": "step2_dpo"}
+REWARDS = ROOT / "tests" / "reward_functions.py"
 VOCABULARY = 600
 EOS = 0
 
@@ -120,7 +123,11 @@ def read_rows(path):
 
 
 def as_flags(settings):
-    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in settings.items() if value is not None]
+    flags = []
+    for key, value in settings.items():
+        if value is not None:
+            flags += [f"--{key}", *([] if value is True else map(str, value if isinstance(value, list) else [value]))]
+    return flags
 
 
 def run(step, **settings):
@@ -129,12 +136,15 @@ def run(step, **settings):
     return read_rows(Path(settings["output_dir"]) / "metrics.jsonl")
 
 
-def launch(launcher, step, **settings):
-    """Runs a step as a user would, from its folder."""
+def rendezvous():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    local = ["--master_addr=127.0.0.1", f"--master_port={port}"]
+        return ["--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
+
+
+def launch(launcher, step, **settings):
+    """Runs a step as a user would, from its folder."""
+    local = rendezvous()
     command = {
         "python": [sys.executable, "main.py"],
         "tercet": [BIN / "tercet", step],
@@ -155,13 +165,23 @@ def shell(command, cwd=ROOT):
 def ppo(**settings):
     """Step 3's models and prompts as they are before the first rollout."""
     config = parse(RlhfConfig, as_flags(settings), "tercet rlhf")
-    checkpoints = open_checkpoints(config)
-    run = prepare(config.fitted_to(128), [checkpoints.actor, checkpoints.reward, checkpoints.critic])
+    inputs = open_inputs(config)
+    run = prepare(config.fitted_to(128), inputs.checkpoints)
     questions, _ = run.encode(Encoder.question, run.config.max_prompt_seq_len, "--max_prompt_seq_len")
     with run.started(10):
-        yield start_roles(run, checkpoints, questions, 10), questions
+        yield start_roles(run, inputs, questions, 10), questions
 
 
 def weights(folder):
 
     return load_file(Path(folder) / "model.safetensors")
+
+
+def assert_same_run(folder, expected_folder):
+    rows, expected_rows = (read_rows(path / "metrics.jsonl") for path in (folder, expected_folder))
+    for row, expected in zip(rows, expected_rows, strict=True):
+        results = {name: value for name, value in expected.items() if not name.startswith("perf/")}
+        assert {name: row[name] for name in results} == pytest.approx(results, rel=1e-4, abs=2e-5)
+    for file in sorted(expected_folder.rglob("model.safetensors")):
+        ours = weights(folder / file.parent.relative_to(expected_folder))
+        torch.testing.assert_close(ours, weights(file.parent), atol=2e-4, rtol=0)

@@ -10,13 +10,14 @@ from tercet.config.demo import DemoConfig
 from tercet.config.errors import RunError, UsageError
 from tercet.config.parse import parse
 from tercet.config.rlhf import RlhfConfig
-from tercet.config.supervised import RewardConfig, SftConfig
+from tercet.config.supervised import DpoConfig, RewardConfig, SftConfig
 
 # A command's module is imported only after its flags have passed, since torch takes seconds to load.
 COMMANDS: dict[str, tuple[type, str]] = {
     "sft": (SftConfig, "tercet.stages.sft"),
     "reward": (RewardConfig, "tercet.stages.reward"),
     "rlhf": (RlhfConfig, "tercet.stages.rlhf.loop"),
+    "dpo": (DpoConfig, "tercet.stages.dpo"),
     "demo": (DemoConfig, "tercet.tools.demo"),
 }
 # A launcher kills every rank once one exits. The others wait this long, so that a mistake is reported once,

@@ -25,3 +25,8 @@ def whitened(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     centred = cleared(x - masked_mean(x, mask), mask)
     variance = centred.square().sum() / (mask.sum() - 1).clamp(min=1)
     return centred * torch.rsqrt(variance + 1e-8)
+
+
+def row_mean(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """[rows, 1]"""
+    return cleared(x, mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)

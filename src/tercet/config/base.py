@@ -137,8 +137,13 @@ class StepConfig:
 
     @property
     def model_paths(self) -> list[str]:
-        """The models that this step starts from. The first is the one that reads the data."""
+        """The models that this step starts from."""
         raise NotImplementedError
+
+    @property
+    def other_inputs(self) -> list[str]:
+        """Files, apart from the data and the models, on which the result depends."""
+        return []
 
     def idle_flags(self, ranks: int) -> dict[str, str]:
         """Flags that others make pointless, with the reason."""

@@ -5,7 +5,7 @@ import difflib
 import json
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 import tyro
 import yaml
@@ -53,7 +53,7 @@ def _flags_from(path: Path, kind: Any) -> list[str]:
 def _flag(key: str, value: Any, expected: Any) -> list[str]:
     if expected is bool and isinstance(value, bool):
         return [f"--{key}" if value else f"--no_{key}"]
-    if isinstance(value, list) and expected == tuple[str, ...]:
+    if isinstance(value, list) and get_origin(expected) is tuple:
         return [f"--{key}", *map(str, value)]
     if isinstance(value, list):  # `data_split: [2, 4, 4]`
         value = ",".join(map(str, value))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, fields, replace
 from enum import Enum
 from typing import Literal, Self
 
-from tercet.config.base import Optimization, StepConfig, ZeroStage
+from tercet.config.base import Optimization, ZeroStage
 from tercet.config.errors import UsageError
+from tercet.config.objective import ObjectiveConfig
 
 DEFAULT_LENGTH = 1024
 
@@ -20,8 +21,8 @@ class OldLogprobs(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RlhfConfig(StepConfig):
-    """Step 3: train a language model with PPO to raise a reward model's score."""
+class RlhfConfig(ObjectiveConfig):
+    """Step 3: train a language model to raise a reward, with PPO or one of its relatives."""
 
     name = "rlhf"
     number = 3
@@ -30,10 +31,6 @@ class RlhfConfig(StepConfig):
     """Where actor/, critic/, the metrics and the resolved flags go."""
     actor_model_name_or_path: str
     """The model to train, usually step 1's output. A frozen copy is the reference."""
-    reward_model_name_or_path: str | None = None
-    """Step 2's output. Unset, the critic's path."""
-    critic_model_name_or_path: str | None = None
-    """Unset, the reward model if it has the actor's vocabulary, else the actor with a zero head."""
 
     max_prompt_seq_len: int | None = None
     """Tokens in a prompt. Unset, 1,024 or what the context leaves."""
@@ -60,22 +57,6 @@ class RlhfConfig(StepConfig):
     """Passes over each rollout."""
     recompute_old_log_prob: Literal["auto", "true", "false"] = "auto"
     """Whether a pass stores the old log-probs. auto skips it when a rollout feeds one update."""
-    kl_coef: float = 0.05
-    """The price of a nat of KL to the reference, in standard deviations of the score. 0 loads no reference."""
-    missing_eos_penalty: float = 0.0
-    """Subtracted from the standardised score of an answer that the length limit cut."""
-    gamma: float = 1.0
-    """The discount per token."""
-    gae_lambda: float = 0.95
-    """GAE's lambda."""
-    clip_ratio_low: float = 0.2
-    """The ratio is clipped below at 1 minus this."""
-    clip_ratio_high: float = 0.2
-    """The ratio is clipped above at 1 plus this."""
-    dual_clip: float = 3.0
-    """Where the advantage is negative, the ratio counts up to this."""
-    value_clip: float = 0.2
-    """How far a value may move from its old one and still be pulled further."""
 
     actor_learning_rate: float = 1e-6
     """The actor's peak learning rate."""
@@ -95,28 +76,30 @@ class RlhfConfig(StepConfig):
     """Recompute the critic's layers in the backward pass, to save memory."""
     critic_warmup_steps: int | None = None
     """Rollouts that train the critic alone. Unset, none; for a zero head, a tenth of the run, up to 20."""
+    enable_ema: bool = False
+    """Also write actor_ema/, a moving average of the actor's weights."""
+    ema_decay: float = 0.992
+    """What the average keeps of itself at each update."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.reward_model_name_or_path or self.critic_model_name_or_path):
-            raise UsageError("Step 3 needs a reward model. Give step 2's output as --reward_model_name_or_path.")
-        self.require_positive("max_prompt_seq_len", "max_answer_seq_len", "temperature", "top_p", "value_clip")
+        self.require_positive("max_prompt_seq_len", "max_answer_seq_len", "temperature", "top_p")
         self.require_positive("per_device_generation_batch_size", "generation_batches", "num_samples_per_prompt")
         self.require_positive("per_device_training_batch_size", "ppo_epochs")
-        self.require_between(0, 1, "top_p", "gamma", "gae_lambda", "clip_ratio_low")
-        self.require_between(1, math.inf, "dual_clip")
-        self.require_between(0, math.inf, "top_k", "kl_coef", "missing_eos_penalty", "clip_ratio_high")
+        self.require_between(0, 1, "top_p", "ema_decay")
+        self.require_between(0, math.inf, "top_k", "actor_weight_decay", "critic_weight_decay")
         self.require_between(0, math.inf, "actor_learning_rate", "critic_learning_rate", "critic_warmup_steps")
-        self.require_between(0, math.inf, "actor_weight_decay", "critic_weight_decay")
-        self.old_logprobs(ranks=1, sampler_has_logprobs=self.rollout_backend != "deepspeed")
-
-    @property
-    def reward_path(self) -> str:
-        return self.reward_model_name_or_path or self.critic_model_name_or_path or ""
+        if self.recompute_old_log_prob == "false" and self.ppo_epochs > 1:
+            raise UsageError(
+                f"--recompute_old_log_prob false is a shortcut for one epoch, but --ppo_epochs is {self.ppo_epochs}: "
+                "later epochs need stored log-probs to clip against. Use --recompute_old_log_prob auto, "
+                "or --ppo_epochs 1."
+            )
 
     @property
     def model_paths(self) -> list[str]:
-        return [self.actor_model_name_or_path, self.reward_path, self.critic_model_name_or_path or self.reward_path]
+        paths = self.actor_model_name_or_path, self.reward_path, self.critic_model_name_or_path
+        return [path for path in paths if path]
 
     def optimization(self, role: Literal["actor", "critic"]) -> Optimization:
         return Optimization(**{field.name: getattr(self, f"{role}_{field.name}") for field in fields(Optimization)})
@@ -135,17 +118,10 @@ class RlhfConfig(StepConfig):
     def updates_per_rollout(self, ranks: int) -> int:
         return self.ppo_epochs * math.ceil(self.rollout_size(ranks) / self.minibatch_size(ranks))
 
-    def old_logprobs(self, ranks: int, sampler_has_logprobs: bool) -> OldLogprobs:
-        """Resolves --recompute_old_log_prob."""
+    def old_logprobs(self, ranks: int, sampler_has_logprobs: bool, needed_before_update: bool) -> OldLogprobs:
+        """Resolves --recompute_old_log_prob. A KL term in the reward, say, needs log-probs before any update."""
         choice, one_update = self.recompute_old_log_prob, self.updates_per_rollout(ranks) == 1
-        if choice == "false" and self.ppo_epochs > 1:
-            raise UsageError(
-                f"--recompute_old_log_prob false is a shortcut for one epoch, but --ppo_epochs is {self.ppo_epochs}: "
-                "later epochs need stored log-probs to clip against. Use --recompute_old_log_prob auto, "
-                "or --ppo_epochs 1."
-            )
-        # Without the pass, the sampler's log-probs stand in for it in later minibatches and in the KL term.
-        needs_pass = not sampler_has_logprobs and (not one_update or self.kl_coef > 0)
+        needs_pass = not sampler_has_logprobs and (not one_update or needed_before_update)
         if choice == "false" and needs_pass:
             raise UsageError(
                 "--recompute_old_log_prob false needs the sampler's log-probs here, and DeepSpeed's rollout "
@@ -172,6 +148,8 @@ class RlhfConfig(StepConfig):
     def idle_flags(self, ranks: int) -> dict[str, str]:
         idle = super().idle_flags(ranks)
         if self.updates_per_rollout(ranks) == 1:
-            clips = ("clip_ratio_low", "clip_ratio_high", "dual_clip", "value_clip")
-            idle |= dict.fromkeys(clips, "with one update per rollout nothing moves far enough to be clipped")
+            clips = ("clip_ratio_low", "clip_ratio_high", "dual_clip", "value_clip", "kl_cov_coef", "target_kl")
+            idle |= dict.fromkeys(clips, "with one update per rollout, no update sees a model that has moved")
+        if not self.enable_ema:
+            idle["ema_decay"] = "--enable_ema is not given"
         return idle

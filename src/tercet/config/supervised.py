@@ -1,4 +1,4 @@
-"""The flags of steps 1 and 2."""
+"""The flags of steps 1 and 2, and of DPO."""
 
 import math
 from dataclasses import dataclass, replace
@@ -77,3 +77,30 @@ class RewardConfig(SupervisedConfig):
     """Where the model, the metrics and the resolved flags go."""
     learning_rate: float = 5e-6
     """The peak learning rate."""
+    margin: float = 0.0
+    """How far a chosen score has to be above the rejected one for their loss to be that of a tie."""
+    centering_coef: float = 0.0
+    """The weight of a penalty on (chosen + rejected) squared, which keeps the scores around 0."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_between(0, math.inf, "margin", "centering_coef")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoConfig(SupervisedConfig):
+    """Train a language model directly on step 2's pairs, in place of steps 2 and 3."""
+
+    name = "dpo"
+    number = 2
+
+    output_dir: str = "output/dpo"
+    """Where the model, the metrics and the resolved flags go."""
+    learning_rate: float = 1e-6
+    """The peak learning rate."""
+    beta: float = 0.1
+    """The price of moving away from the starting model."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("beta")

@@ -23,6 +23,8 @@ class Example:
     chosen: str | None = None
     rejected: str | None = None
     place: str = field(default="", compare=False, repr=False)
+    row: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """As it was read, for reward functions."""
 
     @property
     def turns(self) -> list[Message]:
@@ -31,6 +33,10 @@ class Example:
     @property
     def questions(self) -> list[str]:
         return [turn["content"] for turn in self.turns if turn["role"] == "user"]
+
+    @property
+    def last_question(self) -> str:
+        return "".join(self.questions[-1:])
 
 
 def to_turns(prompt: str) -> list[Message]:
@@ -56,18 +62,21 @@ def read_row(row: Any, place: str) -> Example | None:
     if all(value in (None, "") for value in row.values()) and list(row.values()) != [""]:
         return None
     named = {str(key).strip().lower(): value for key, value in row.items()}
+    if "question" in named and not named.keys() & set(COLUMNS):
+        answer = named.get("answer")
+        named |= {"prompt": named["question"], "chosen": answer if isinstance(answer, str) else None}
     prompt, chosen, rejected, messages = (_cell(named.get(column), f"{place}, `{column}`,") for column in COLUMNS)
     if chosen is None and rejected is None and (messages or isinstance(prompt, list)):
         turns = _as_turns(messages or prompt)
         if turns[-1]["role"] != "assistant":
-            return Example(turns, place=place)
-        return Example(turns[:-1] or None, turns[-1]["content"], place=place)
+            return Example(turns, place=place, row=row)
+        return Example(turns[:-1] or None, turns[-1]["content"], place=place, row=row)
     if prompt is None:
         prompt = messages
     (context, good), (other_context, bad) = (_last_turn(prompt, answer, place) for answer in (chosen, rejected))
     if good is not None and bad is not None and _as_turns(context) != _as_turns(other_context):
         bad = None  # the two conversations part before their last turns, so they are no pair
-    return Example(context, good, bad, place)
+    return Example(context, good, bad, place, row)
 
 
 def _as_turns(prompt: str | list[Message] | None) -> list[Message]:
@@ -92,9 +101,9 @@ def _cell(value: Any, place: str) -> str | list[Message] | None:
     if value is None or value == []:
         return None
     if not isinstance(value, list):
-        return _text(value, place)
+        return checked_text(value, place)
     messages = [_message(message, place) for message in value]
-    _text("".join(message["content"] for message in messages), place)
+    checked_text("".join(message["content"] for message in messages), place)
     return messages
 
 
@@ -105,10 +114,10 @@ def _message(message: Any, place: str) -> Message:
     if role not in ROLES or message.get("tool_calls"):
         found = "tool calls" if role in ROLES else f"the role {role!r}"
         raise UsageError(f"{place} has a message with {found}. Use text turns of {', '.join(ROLES)}.")
-    return {"role": role, "content": _text(message["content"], place)}
+    return {"role": role, "content": checked_text(message["content"], place)}
 
 
-def _text(value: Any, place: str) -> str:
+def checked_text(value: Any, place: str) -> str:
     if not isinstance(value, str):
         raise UsageError(f"{place} holds {repr(value)[:40]} where text belongs. Write it as a string, in quotes.")
     if len(value) > MAX_ROW_CHARACTERS:

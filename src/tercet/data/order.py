@@ -6,9 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 
+def shuffled_passes(rows: int, seed: int) -> Iterator[int]:
+    for epoch in itertools.count():
+        yield from np.random.default_rng([seed, epoch]).permutation(rows).tolist()
+
+
 def batches(rows: int, size: int, seed: int, total: int) -> Iterator[list[int]]:
-    """Indices of `total` rows, `size` at a time, from one shuffled pass after another."""
-    passes = (np.random.default_rng([seed, epoch]).permutation(rows).tolist() for epoch in itertools.count())
-    stream = itertools.islice(itertools.chain.from_iterable(passes), total)
+    """Indices of `total` rows, `size` at a time."""
+    stream = itertools.islice(shuffled_passes(rows, seed), total)
     while batch := list(itertools.islice(stream, size)):
         yield batch

@@ -25,7 +25,7 @@ class Source:
     name: str
     """A hub name, or a file's absolute path."""
     digest: str
-    """A hash of the conversations, whatever the file is called."""
+    """A hash of the rows, whatever the file is called."""
     columns: list[str]
     train: list[Example]
     test: list[Example]
@@ -33,30 +33,39 @@ class Source:
 
 def read_source(name: str) -> Source:
     path = Path(name).expanduser()
-    splits = {"train": _file_rows(path)} if path.is_file() else _hub_rows(name)
     columns: dict[str, None] = {}
     examples: dict[str, list[Example]] = {"train": [], "test": []}
     digest = hashlib.sha256()
-    for split, rows in splits.items():
+    for split, rows in read_splits(name).items():
         for place, row in rows:
             if example := read_row(row, place):
                 columns |= dict.fromkeys(row)
                 examples[split].append(example)
-                digest.update(repr(example).encode())
+                digest.update(ascii(row).encode())
     if not examples["train"]:
         raise UsageError(f"{name} has no rows. Give a file with at least one.")
     return Source(str(path.resolve()) if path.exists() else name, digest.hexdigest(), list(columns), **examples)
 
 
-def _file_rows(path: Path) -> Rows:
-    if OTHER_SUFFIXES & {suffix.lower() for suffix in path.suffixes[-2:]} and path.suffix not in JSON_SUFFIXES:
+def read_splits(name: str, plain_text: bool = False) -> dict[str, Rows]:
+    """`train`, and `test` if there is one. With `plain_text`, a .txt file is taken too, with a row per paragraph."""
+    path = Path(name).expanduser()
+    return {"train": _file_rows(path, plain_text)} if path.is_file() else _hub_rows(name)
+
+
+def _file_rows(path: Path, plain_text: bool) -> Rows:
+    kinds = set() if path.suffix in JSON_SUFFIXES else {suffix.lower() for suffix in path.suffixes[-2:]}
+    plain_text = plain_text and ".txt" in kinds
+    if kinds & OTHER_SUFFIXES and not plain_text:
         raise UsageError(f"{path} is not JSON. Save it as JSON or JSON Lines.")
     try:
         with fsspec.open(str(path.resolve()), "rt", compression="infer", encoding="utf-8-sig", expand=False) as file:
             text = file.read()
     except (UnicodeDecodeError, OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {error}. Save it as JSON or JSON Lines, in UTF-8.") from error
-    if text.lstrip().startswith("["):
+    if plain_text:
+        yield from ((f"{path}, paragraph {n}", part) for n, part in enumerate(text.split("\n\n"), 1))
+    elif text.lstrip().startswith("["):
         yield from ((f"{path}, row {n}", row) for n, row in enumerate(_json(text, path, 1), 1))
     else:
         lines = ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
@@ -74,14 +83,15 @@ def _json(text: str, path: Path, line: int) -> Any:
 
 
 def _hub_rows(name: str) -> dict[str, Rows]:
-    path = Path(name)
+    """`name` may end in `:CONFIGURATION`."""
+    path = Path(name.rsplit(":", 1)[0])
     looks_like_file = name.startswith((".", "/", "~")) or {*path.suffixes} & (JSON_SUFFIXES | OTHER_SUFFIXES)
     if not path.is_dir() and (looks_like_file or len(path.parts) > 2):
         raise UsageError(f"There is no file {name} (the working folder is {Path.cwd()}). Check the path.")
     import datasets  # takes a second, and files do not need it
 
     try:
-        splits = datasets.load_dataset(name)
+        splits = datasets.load_dataset(*name.rsplit(":", 1))
     except Exception as error:  # the hub, the network and each file format raise their own kinds
         raise UsageError(
             f"{name} is not a file, and cannot be loaded as a data set: {first_line(error)}. Check the path or name."

@@ -16,7 +16,7 @@ from tercet.runtime.manifest import Share
 PAIR_WEIGHTS = [2.0, 4.0, 4.0]
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_PROMPTS = 512
-NEEDED = {"sft": ("prompt", "chosen"), "reward": ("prompt", "chosen", "rejected"), "rlhf": ("prompt",)}
+NEEDED = {1: ("prompt", "chosen"), 2: ("prompt", "chosen", "rejected"), 3: ("prompt",)}
 
 
 @dataclass
@@ -64,9 +64,9 @@ def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
 def _read(name: str, config: StepConfig, selection: Selection) -> Source:
     source = read_source(name)
     selection.digests.append(source.digest)
-    for column in NEEDED[config.name]:
+    for column in NEEDED[config.number]:
         if all(getattr(row, column) is None for row in source.train):
-            wanted = ", ".join(NEEDED[config.name]) + ("" if config.name == "reward" else " (or messages)")
+            wanted = ", ".join(NEEDED[config.number]) + ("" if config.number == 2 else " (or messages)")
             raise UsageError(
                 f"{name} has no `{column}` in any row. Its columns are {', '.join(source.columns)}, "
                 f"and step {config.number} needs {wanted}. Add or rename the column."

@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -64,16 +64,24 @@ class Encoder:
 
     def pair(self, example: Example) -> Row:
         """Step 2: both conversations, each read at its last token."""
-        if example.chosen is None or example.rejected is None:
-            raise Dropped("not two answers to one prompt")
-        prompt, whole = self._conversations(example, [example.chosen, example.rejected])
+        prompt, whole = self._conversations(example, _both_answers(example))
         if (longest := max(map(len, whole))) > self.limit:
             closing = self.template.encode(self.template.closing(prompt))
             self._check_room(len(self._prompt_tokens(prompt)) + len(closing), longest)
-        chosen, rejected = (self._closed(prompt, tokens) for tokens in whole)
-        if np.array_equal(chosen.ids, rejected.ids):
-            raise Dropped("identical answers" if longest <= self.limit else "identical after truncation")
-        return chosen, rejected
+        return self._distinct([self._closed(prompt, tokens) for tokens in whole], longest)
+
+    def answer_pair(self, example: Example) -> Row:
+        """DPO: both conversations as step 1 has them, each read on its last answer alone."""
+        answers = [self._answer(example, answer) for answer in _both_answers(example)]
+        _, both = self._fit(
+            example,
+            lambda prompt: [self._demonstration(prompt, answer) for answer in answers],
+            lambda encoded: max(len(tokens) for tokens, _, _ in encoded),
+        )
+        start, longest = both[0][2], max(len(tokens) for tokens, _, _ in both)
+        self._check_room(start, longest)
+        cut = [tokens[: self.limit] for tokens, _, _ in both]
+        return self._distinct([Tokens(tokens, np.arange(start - 1, len(tokens) - 1)) for tokens in cut], longest)
 
     def scored(self, example: Example) -> Row:
         """Step 3's view of `chosen`, which is step 2's. It never drops a row, since every answer needs a score."""
@@ -85,7 +93,7 @@ class Encoder:
         """Step 3: the tokens that step 1 puts before the answer."""
         turns = self.template.prompt(example)
         if isinstance(turns, list) and turns[-1]["role"] == "assistant":
-            example = Example(turns[:-1], place=example.place)
+            example = replace(example, prompt=turns[:-1])
         if not example.questions and not isinstance(turns, str):
             raise Dropped("no user turn")
         _, tokens = self._fit(example, self._prompt_tokens, len)
@@ -94,9 +102,9 @@ class Encoder:
         return Question(example, np.array(tokens, dtype=np.int32))
 
     def _answer(self, example: Example, answer: str) -> str:
-        """A plain string that becomes a turn loses the space that joined it to `Assistant:`."""
+        """A plain string that becomes a turn loses the space that joined it to `Assistant:`, but no indentation."""
         becomes_turn = isinstance(example.prompt, str) and self.template.prompt_format == "chat"
-        return answer.strip() if becomes_turn else answer
+        return answer.removeprefix(" ") if becomes_turn and not answer.startswith("  ") else answer
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         return self.template.encode(self.template.prompt_text(prompt))
@@ -130,6 +138,11 @@ class Encoder:
             tokens = tokens[: self.limit - len(closing)] + closing
         return Tokens(np.array(tokens, dtype=np.int32), np.array([len(tokens) - 1]))
 
+    def _distinct(self, pair: list[Tokens], longest: int) -> Row:
+        if np.array_equal(pair[0].ids, pair[1].ids):
+            raise Dropped("identical answers" if longest <= self.limit else "identical after truncation")
+        return tuple(pair)
+
     def _check_room(self, without_answer: int, with_answer: int) -> None:
         if without_answer >= self.limit:
             raise Dropped("last question too long")
@@ -149,3 +162,9 @@ class Encoder:
         self.counts["cut (oldest turns)"] += 1
         prompt = without_oldest(whole, dropped)
         return prompt, encode(prompt)
+
+
+def _both_answers(example: Example) -> list[str]:
+    if example.chosen is None or example.rejected is None:
+        raise Dropped("not two answers to one prompt")
+    return [example.chosen, example.rejected]

@@ -4,6 +4,7 @@ import copy
 import re
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ import torch
 import transformers
 
 from tercet.config.errors import UsageError, first_line
+from tercet.models.classifier import PairClassifier
 from tercet.models.linear import speed_up
 from tercet.models.packed import Policy, Scorer
 from tercet.runtime import ranks
@@ -37,8 +39,16 @@ class Checkpoint:
     def has_score_head(self) -> bool:
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
 
+    @cached_property
+    def is_decoder_scorer(self) -> bool:
+        """Whether, as a classifier, it is a decoder under a linear head that reads the last token."""
+        with torch.device("meta"):
+            skeleton = transformers.AutoModelForSequenceClassification.from_config(copy.deepcopy(self.config))
+        return hasattr(skeleton, "score") and self.tokenizer.eos_token is not None
+
     def require_language_model(self) -> None:
-        if self.has_score_head or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        is_causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if self.has_score_head or not is_causal or self.tokenizer.eos_token is None:
             raise UsageError(f"{self.path} is not a causal language model. Give a model that generates text.")
 
     def require_scorer(self) -> None:
@@ -50,9 +60,7 @@ class Checkpoint:
             )
         if self.has_score_head and self.config.num_labels != 1:
             raise UsageError(f"{self.path} has {self.config.num_labels} labels. Give a model with one score.")
-        with torch.device("meta"):
-            skeleton = transformers.AutoModelForSequenceClassification.from_config(copy.deepcopy(self.config))
-        if not hasattr(skeleton, "score"):
+        if not self.is_decoder_scorer:
             raise UsageError(f"{self.path} is not a decoder with a score head. Give a causal model.")
 
     def has_vocabulary_of(self, other: "Checkpoint") -> bool:
@@ -73,8 +81,8 @@ def open_checkpoint(path: str) -> Checkpoint:
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot open the model {path}: {first_line(error)}. Check the path or name.") from error
     # Where the files are missing, transformers makes a tokenizer of special tokens alone.
-    if tokenizer.eos_token is None or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
-        raise UsageError(f"{path} has no tokenizer with an end token. Give a causal model, with its tokenizer files.")
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        raise UsageError(f"{path} has no tokenizer. Give a model with its tokenizer files.")
     for settings in (config, config.get_text_config()):
         for name, value in list(vars(settings).items()):
             if TRAINING_NOISE.search(name) and isinstance(value, float):
@@ -87,17 +95,25 @@ def load_policy(checkpoint: Checkpoint, dtype: str, temperature: float = 1.0) ->
     return Policy(model, temperature)
 
 
-def load_scorer(checkpoint: Checkpoint, dtype: str, new_head: Literal["random", "zero"] = "random") -> Scorer:
+def load_scorer(
+    checkpoint: Checkpoint, dtype: str, new_head: Literal["random", "zero"] = "random", label: int = 0
+) -> Scorer:
     """Keeps the checkpoint's score head if it has one."""
     config = copy.deepcopy(checkpoint.config)
-    config.num_labels = 1
     new = set() if checkpoint.has_score_head else {"score.weight"}
+    if new:
+        config.num_labels = 1
     model = _load(transformers.AutoModelForSequenceClassification, checkpoint, config, dtype, new)
     if new:
         head = model.score.weight
         std = (head.shape[1] + 1) ** -0.5 if new_head == "random" else 0.0
         head.data.copy_(torch.randn(head.shape) * std)
-    return Scorer(model)
+    return Scorer(model, label)
+
+
+def load_classifier(checkpoint: Checkpoint, dtype: str, label: int) -> PairClassifier:
+    model = _load(transformers.AutoModelForSequenceClassification, checkpoint, checkpoint.config, dtype, set())
+    return PairClassifier(model, checkpoint.tokenizer, checkpoint.context, label)
 
 
 def give_pad_token(scorer: Scorer, tokenizer: Any, last_tokens: set[int], vocabulary: int = 0) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -96,44 +96,50 @@ class Policy(PackedModel):
             logits = logits * self.scale
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
 
-    def distribution(self, hidden: torch.Tensor) -> torch.Tensor:
-        """[tokens, vocabulary]: log-probs at the temperature. The sampler and the trainer both use this."""
+    def distribution(self, hidden: torch.Tensor, temperature: float | None = None) -> torch.Tensor:
+        """[tokens, vocabulary]: log-probs, at the policy's own temperature by default. Sampler and trainer use it."""
+        temperature = temperature or self.temperature
         logits = hidden.float() if self.stock_head else self.logits(hidden)
-        return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
+        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
-    def forward(self, batch: PackedBatch, with_entropy: bool = False) -> torch.Tensor:
+    def forward(
+        self,
+        batch: PackedBatch,
+        entropy: Literal["measured", "trained"] | None = None,
+        temperature: float | None = None,
+    ) -> torch.Tensor:
         """[reads]; with the entropy, [reads, 2]."""
+
+        def read(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            logprobs = self.distribution(hidden, temperature)
+            chosen = logprobs.gather(1, labels[:, None])[:, 0]
+            if not entropy:
+                return chosen
+            logprobs = logprobs if entropy == "trained" else logprobs.detach()
+            return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)], 1)
+
         hidden = run_padded(self.model, batch, "logits") if self.stock_head else self.hidden(batch)
         size = max(1, CHUNK_ELEMENTS[hidden.device.type] // self.text_config.vocab_size)
         chunks = zip(hidden.split(size), batch.labels.split(size), strict=True)
         # The backward pass recomputes each chunk's logits, so nothing of size tokens x vocabulary is kept.
-        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-        return torch.cat([checkpoint(self._read_chunk, *chunk, with_entropy, **options) for chunk in chunks])
-
-    def _read_chunk(self, hidden: torch.Tensor, labels: torch.Tensor, with_entropy: bool) -> torch.Tensor:
-        logprobs = self.distribution(hidden)
-        chosen = logprobs.gather(1, labels[:, None])
-        if not with_entropy:
-            return chosen[:, 0]
-        with torch.no_grad():
-            entropy = -logprobs.exp().mul_(logprobs).sum(-1, keepdim=True)
-        return torch.cat([chosen, entropy], 1)
+        return torch.cat([checkpoint(read, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
 
 
 class Scorer(PackedModel):
     """A reward model or a critic. It gives one number at each read."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, label: int = 0) -> None:
         super().__init__(model)
+        self.label = label
         self.offset = 0.0
         """Subtracted from the output, since transformers' score head has no bias."""
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         """[reads], in fp32."""
-        return F.linear(self.hidden(batch).float(), self.model.score.weight.float())[:, 0] - self.offset
+        return F.linear(self.hidden(batch).float(), self.model.score.weight.float())[:, self.label] - self.offset
 
     @torch.no_grad()
-    def standardise(self, mean: float, std: float) -> None:
-        """Makes the output (head - mean) / std. Call it before an optimizer has copied the weights."""
-        self.model.score.weight /= std
-        self.offset = mean / std
+    def standardise(self, mean: float, std: float, weight: float = 1.0) -> None:
+        """Makes the output weight * (head - mean) / std. Call it before an optimizer has copied the weights."""
+        self.model.score.weight *= weight / std
+        self.offset = weight * mean / std

@@ -64,7 +64,7 @@ class HybridEngine(DeepSpeedHybridEngine):
     def generate(self, prompts: Sequence[np.ndarray], sampling: Sampling, seed: Sequence[int], budget: int) -> Answers:
         """Each rank answers its part of the prompts, and all ranks get all answers."""
         keys = np.random.default_rng(seed).integers(2**62, size=len(prompts)).tolist()
-        mine = slice(*(len(prompts) * (ranks.rank() + n) // ranks.count() for n in (0, 1)))
+        mine = ranks.my_part(len(prompts))
         tokens = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=self.device)
         lengths, logprobs = tokens[:, 0].clone(), tokens.float() if self.fast else None
         if prompts[mine]:

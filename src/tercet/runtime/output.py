@@ -13,7 +13,8 @@ from tercet.config.base import StepConfig
 from tercet.config.errors import UsageError
 from tercet.runtime.manifest import FILE_NAME, read_manifest
 
-MODEL_FILES = (FILE_NAME, "config.json", "model.safetensors", "actor", "critic")
+ROLE_FOLDERS = ("actor", "critic", "actor_ema")
+MODEL_FILES = (FILE_NAME, "config.json", "model.safetensors", *ROLE_FOLDERS)
 LOG_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "tensorboard")
 LOCK = ".tercet.lock"
 
@@ -30,7 +31,7 @@ def is_finished(config: StepConfig, fingerprint: str) -> bool:
 def claim(config: StepConfig) -> Iterator[None]:
     """Holds the folder for this process, clears old logs from it, and writes `config.yaml`."""
     folder = Path(config.output_dir)
-    written = {path.resolve() for path in (folder, folder / "actor", folder / "critic")}
+    written = {path.resolve() for path in (folder, *(folder / name for name in ROLE_FOLDERS))}
     if any(Path(path).is_dir() and Path(path).resolve() in written for path in config.model_paths):
         raise UsageError(f"--output_dir {folder} holds a model that this run starts from. Choose another folder.")
     # Only logs beside our lock file are known to be those of a run that never finished.
@@ -57,3 +58,10 @@ def claim(config: StepConfig) -> Iterator[None]:
         settings = asdict(config) | {"overwrite_output_dir": False}
         (folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
         yield
+
+
+def remove_other_roles(folder: Path, fingerprint: str) -> None:
+    """What an overwritten run exported, and this one has not, would pass for part of this one."""
+    for role in ROLE_FOLDERS:
+        if (manifest := read_manifest(folder / role)) and manifest.fingerprint != fingerprint:
+            shutil.rmtree(folder / role)

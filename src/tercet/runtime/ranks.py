@@ -4,11 +4,14 @@ import atexit
 import ctypes
 import os
 import platform
+from typing import TypeVar
 
 import deepspeed
 import psutil
 import torch
 import torch.distributed as dist
+
+Value = TypeVar("Value")
 
 
 def rank() -> int:
@@ -65,12 +68,21 @@ def total(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def gathered(value: Value) -> list[Value]:
+    """Every rank's value, in the order of the ranks."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def my_part(items: int) -> slice:
+    return slice(items * rank() // count(), items * (rank() + 1) // count())
+
+
 def smallest(value: int) -> int:
     """The least of the ranks' values. Of truth values, whether all ranks agree."""
-    tensor = torch.tensor(int(value), device=device())
-    if count() > 1:
-        dist.all_reduce(tensor, dist.ReduceOp.MIN)
-    return int(tensor)
+    return min(gathered(int(value)))
 
 
 def total_memory() -> int:

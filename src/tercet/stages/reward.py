@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-import torch
-import torch.nn.functional as F
 from deepspeed import DeepSpeedEngine
 
+from tercet.algorithms.preference import pair_metrics
 from tercet.config.supervised import RewardConfig
 from tercet.data.packing import Row
 from tercet.data.tokens import Encoder
@@ -34,26 +33,15 @@ def run(config: RewardConfig) -> None:
         give_pad_token(scorer, checkpoint.tokenizer, run.template.last_tokens)
         engine = run.train("model", scorer, config.optimization, log.steps, DeepSpeedEngine)
 
+        shaping = config.margin, config.centering_coef
+
         def objective(batch: list[Row]) -> Objective:
-            return lambda _, micro_batch: pair_metrics(engine(micro_batch), len(batch))
+            return lambda _, micro_batch: pair_metrics(engine(micro_batch), len(batch), *shaping)
 
         def evaluate() -> Metrics:
-            if not held_out:
-                return {}
-            metrics = pair_metrics(infer(scorer, held_out, run.budget), len(held_out))
-            return {f"eval/{name}": value for name, value in metrics.items()}
+            return {**pair_metrics(infer(scorer, held_out, run.budget), len(held_out), *shaping)}
 
-        fit(run, engine, log, pairs, objective, evaluate)
+        fit(run, engine, log, pairs, objective, evaluate if held_out else dict)
         scores = infer(scorer, pairs[:: max(1, len(pairs) // CALIBRATION_PAIRS)][:CALIBRATION_PAIRS], run.budget)
         manifest = replace(run.manifest, reward_mean=float(scores.mean()), reward_std=float(scores.std()))
         export(scorer, run.template, manifest, run.folder)
-
-
-def pair_metrics(scores: torch.Tensor, pairs: int) -> dict[str, torch.Tensor]:
-    """`scores` alternates chosen and rejected. The results are its part of the means over `pairs` pairs."""
-    margins = scores[0::2] - scores[1::2]
-    return {
-        "loss": -F.logsigmoid(margins).sum() / pairs,
-        "accuracy": (margins > 0).sum() / pairs,
-        "margin": margins.sum() / pairs,
-    }

@@ -31,10 +31,8 @@ def run(config: SftConfig) -> None:
             return lambda _, micro_batch: {"loss": -engine(micro_batch).sum() / tokens}
 
         def evaluate() -> Metrics:
-            if not held_out:
-                return {}
             loss = -infer(policy, held_out, run.budget).double().mean()
-            return {"eval/loss": loss, "eval/perplexity": loss.exp()}
+            return {"loss": loss, "perplexity": loss.exp()}
 
-        fit(run, engine, log, rows, objective, evaluate)
+        fit(run, engine, log, rows, objective, evaluate if held_out else dict)
         export(policy, run.template, run.manifest, run.folder)

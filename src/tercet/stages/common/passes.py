@@ -32,16 +32,20 @@ def infer(model: PackedModel, rows: Sequence[Row], budget: int) -> torch.Tensor:
     return ranks.total(outputs)
 
 
-def update(engine: Any, rows: Sequence[Row], objective: Objective, budget: int, name: str) -> dict[str, float]:
-    """One optimizer step. Returns the objective's sums, the gradient's norm before clipping and the learning rate."""
+def update(engine: Any, terms: Sequence[tuple[Sequence[Row], Objective]], budget: int, name: str) -> dict[str, float]:
+    """One optimizer step on the sum of the terms' losses, each over its own rows.
+
+    Returns the objectives' sums, the gradient's norm before clipping, and the learning rate.
+    """
     sums: dict[str, torch.Tensor] = {}
-    for indices in _my_micro_batches(engine.module, rows, budget):
-        # ZeRO needs as many backward passes from a rank that has run out of rows, so it repeats one at weight 0.
-        weight, indices = (1.0, indices) if indices else (0.0, [0])
-        parts = objective(indices, pack([rows[index] for index in indices], ranks.device()))
-        # DeepSpeed averages the ranks' gradients, and these parts are to be added.
-        engine.backward(parts["loss"] * (weight * ranks.count()), scale_wrt_gas=False)
-        sums = {key: sums.get(key, 0.0) + weight * part.detach() for key, part in parts.items()}
+    for rows, objective in terms:
+        for indices in _my_micro_batches(engine.module, rows, budget):
+            # ZeRO needs as many backward passes from a rank that has run out of rows, so it repeats one at weight 0.
+            weight, indices = (1.0, indices) if indices else (0.0, [0])
+            parts = objective(indices, pack([rows[index] for index in indices], ranks.device()))
+            # DeepSpeed averages the ranks' gradients, and these parts are to be added.
+            engine.backward(parts["loss"] * (weight * ranks.count()), scale_wrt_gas=False)
+            sums |= {key: sums.get(key, 0.0) + weight * part.detach() for key, part in parts.items()}
     learning_rate = engine.get_lr()[0]
     engine.step()
     result = dict(zip(sums, ranks.total(torch.stack(list(sums.values()))).tolist(), strict=True))

@@ -74,6 +74,9 @@ class Run(Generic[Config]):
                     f"No training row is left at {flag} {limit}{losses}. Raise the limit, or mend the rows."
                 )
             say("rows", f"{len(sides[-1]):,} {name}, of up to {limit:,} tokens{losses}")
+        if not sides[1]:
+            flags = [name for name in asdict(self.config) if name.startswith("eval_")]
+            say_idle(self.config, dict.fromkeys(flags, "there are no held-out rows, so the run does not evaluate"))
         return sides[0], sides[1]
 
     @contextmanager
@@ -82,9 +85,7 @@ class Run(Generic[Config]):
         config = self.config
         place = f"{ranks.count()} x {ranks.device().type}"
         say("compute", f"{place}, {config.dtype}, micro-batches of up to {self.budget:,} tokens")
-        for flag, reason in config.idle_flags(ranks.count()).items():
-            if config.is_set(flag):
-                say("no effect", f"--{flag}: {reason}")
+        say_idle(config, config.idle_flags(ranks.count()))
         with ExitStack() as stack:
             if ranks.is_main():
                 stack.enter_context(output.claim(config))
@@ -102,6 +103,12 @@ class Run(Generic[Config]):
         stage = zero_stage(self.config, optimization)
         _probe(name, model, f"ZeRO stage {stage}, learning rate {optimization.learning_rate:g}")
         return engine
+
+
+def say_idle(config: StepConfig, reasons: dict[str, str]) -> None:
+    """Names those of the flags that were given."""
+    for flag in filter(config.is_set, reasons):
+        say("no effect", f"--{flag}: {reasons[flag]}")
 
 
 def freeze(name: str, model: PackedModel) -> None:
@@ -124,7 +131,12 @@ def prepare(config: Config, checkpoints: list[Checkpoint]) -> Run[Config]:
     selection.notes.extend(_format_notes(config, template, selection.train))
     config = _resolved(config, checkpoints, template)
     settings = {key: value for key, value in asdict(config).items() if key not in INCIDENTAL}
-    inputs = settings, ranks.count(), selection.digests, [_identity(checkpoint) for checkpoint in checkpoints]
+    inputs = (
+        settings,
+        ranks.count(),
+        selection.digests,
+        [_identity(Path(p)) for p in config.model_paths + config.other_inputs],
+    )
     manifest = Manifest(
         step=config.name,
         fingerprint=hashlib.sha256(json.dumps(inputs).encode()).hexdigest(),
@@ -189,7 +201,7 @@ def _resolved(config: Config, checkpoints: list[Checkpoint], template: Template)
     return replace(config, **choices)
 
 
-def _identity(checkpoint: Checkpoint) -> Any:
-    """Changes when the model in a folder does."""
-    files = sorted(Path(checkpoint.path).glob("*.safetensors")) + sorted(Path(checkpoint.path).glob("*.bin"))
+def _identity(path: Path) -> Any:
+    """Changes when a file does, or the weights in a folder."""
+    files = [path] if path.is_file() else sorted([*path.glob("*.safetensors"), *path.glob("*.bin")])
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

@@ -1,4 +1,4 @@
-"""The loop of steps 1 and 2."""
+"""The loop of steps 1 and 2, and of DPO."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,15 +32,19 @@ def fit(
 ) -> None:
     """`objective` is given all the rows of a step, since it normalises over them."""
     size, total = _sizes(run.config, len(rows))
-    log.scalars(0, evaluate())
+
+    def held_out() -> Metrics:
+        return {f"eval/{name}": value for name, value in evaluate().items()}
+
+    log.scalars(0, held_out())
     for step, indices in enumerate(batches(len(rows), size, run.config.seed, total), 1):
         batch = [rows[index] for index in indices]
         metrics: Metrics = {}
         with timed(metrics, "step"):
-            result = update(engine, batch, objective(batch), run.budget, "model")
+            result = update(engine, [(batch, objective(batch))], run.budget, "model")
         metrics |= {f"train/{name}": value for name, value in result.items()}
         metrics["perf/tokens_per_second"] = token_count(batch) / metrics["perf/step_seconds"]
-        log.scalars(step, metrics | evaluate() if run.config.evaluates_at(step, log.steps) else metrics)
+        log.scalars(step, metrics | held_out() if run.config.evaluates_at(step, log.steps) else metrics)
 
 
 def _sizes(config: SupervisedConfig, rows: int) -> tuple[int, int]:

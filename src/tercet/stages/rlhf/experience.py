@@ -1,12 +1,14 @@
 """Turns a rollout into experience, which is made once and then only read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from tercet.algorithms.advantages import gae, token_rewards
-from tercet.algorithms.masked import masked_mean, whitened
+from tercet.algorithms import advantages
+from tercet.algorithms.kl import ESTIMATORS
+from tercet.algorithms.masked import masked_mean
 from tercet.config.rlhf import OldLogprobs
+from tercet.runtime import ranks
 from tercet.runtime.log import Metrics, timed
 from tercet.stages.rlhf.actor import Rollout
 from tercet.stages.rlhf.roles import Roles
@@ -17,42 +19,55 @@ class Experience:
     """Tensors are [rows, longest answer], and hold 0.0 in the padding."""
 
     rollout: Rollout
+    advantages: torch.Tensor
     old_logprobs: torch.Tensor | None
     """None where the rollout's only update uses its own log-probs."""
-    values: torch.Tensor
-    returns: torch.Tensor
-    advantages: torch.Tensor
+    reference_logprobs: torch.Tensor | None
+    values: torch.Tensor | None
+    returns: torch.Tensor | None
+    """None where there is no critic, or it has already had the rollout's only update."""
 
 
-def make_experience(roles: Roles, rollout: Rollout, metrics: Metrics) -> Experience:
-    config, budget, mask = roles.config, roles.actor.budget, rollout.mask
+def make_experience(roles: Roles, rollout: Rollout, kl_coef: float, metrics: Metrics) -> Experience:
+    config, algorithm, budget, mask = roles.config, roles.algorithm, roles.actor.budget, rollout.mask
 
     logprobs, metrics["perf/old_logprob_seconds"] = rollout.sampler_logprobs, 0.0
-    if roles.old_logprobs is OldLogprobs.RECOMPUTED:
+    if algorithm.old_logprobs is OldLogprobs.RECOMPUTED:
         with timed(metrics, "old_logprob"):
             logprobs = rollout.read_by(roles.actor.engine.module, budget)
         if rollout.sampler_logprobs is not None:
             metrics["rollout/logprob_gap"] = masked_mean((logprobs - rollout.sampler_logprobs).abs(), mask)
 
-    kl = torch.zeros_like(mask, dtype=torch.float32)
+    reference, penalties = None, torch.zeros_like(mask, dtype=torch.float32)
     if roles.reference is not None:
-        assert logprobs is not None
         with timed(metrics, "reference"):
-            kl = logprobs - rollout.read_by(roles.reference, budget)
-        metrics["kl/sequence"] = kl.sum(1).mean()
+            reference = rollout.read_by(roles.reference, budget)
+    if reference is not None and logprobs is not None:
+        metrics["kl/sequence"] = (logprobs - reference).sum(1).mean()
+        if not algorithm.kl_in_loss:
+            penalties = kl_coef * ESTIMATORS[algorithm.kl_estimator](logprobs - reference)
 
     with timed(metrics, "reward"):
-        raw_scores = roles.reward.score(rollout.examples)
-    scores = roles.reward.standardised(raw_scores) - config.missing_eos_penalty * ~rollout.finished
-    rewards = token_rewards(scores, config.kl_coef * kl, mask)
+        scores = roles.rewards.score(rollout)
+    group = config.num_samples_per_prompt
+    inputs = advantages.Inputs(scores.shaped, penalties, mask, group, config.gamma, config.gae_lambda)
 
-    with timed(metrics, "value"):
-        values = rollout.read_by(roles.critic.module, budget)
-    advantages = gae(rewards, values, mask, config.gamma, config.gae_lambda)
+    values = returns = None
+    if roles.critic and config.updates_per_rollout(ranks.count()) == 1:
+        with timed(metrics, "critic"):
+            values, results = roles.critic.update_once(rollout, inputs)
+        metrics.update(results)
+    elif roles.critic:
+        with timed(metrics, "value"):
+            values = rollout.read_by(roles.critic.engine.module, budget)
+        returns = advantages.returns(replace(inputs, values=values))
 
-    metrics["reward/mean"] = raw_scores.mean()
-    metrics["reward/shaped"] = rewards.sum(1).mean()
+    metrics.update(scores.metrics)
+    metrics["reward/mean"], metrics["reward/shaped"] = scores.raw.mean(), inputs.rewards.sum(1).mean()
+    if group > 1:
+        metrics["reward/equal_groups_share"] = (inputs.centred.abs().amax(1) < 1e-5).float().mean()
     metrics["rollout/answer_length"] = mask.sum(1).float().mean()
     metrics["rollout/finished_share"] = rollout.finished.float().mean()
-    old_logprobs = None if roles.old_logprobs is OldLogprobs.DETACHED else logprobs
-    return Experience(rollout, old_logprobs, values, advantages + values, whitened(advantages, mask))
+    old_logprobs = None if algorithm.old_logprobs is OldLogprobs.DETACHED else logprobs
+    estimates = algorithm.advantage.function(replace(inputs, values=values))
+    return Experience(rollout, estimates, old_logprobs, reference, values, returns)

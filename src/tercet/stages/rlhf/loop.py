@@ -2,6 +2,7 @@
 
 import math
 
+from tercet.algorithms.kl import adapted_coef
 from tercet.config.rlhf import RlhfConfig
 from tercet.data.order import batches
 from tercet.data.packing import token_count
@@ -10,14 +11,14 @@ from tercet.runtime import ranks
 from tercet.runtime.log import Metrics, RunLog, say, timed
 from tercet.stages.common.run import prepare
 from tercet.stages.rlhf.experience import make_experience
-from tercet.stages.rlhf.roles import Roles, Stream, open_checkpoints, save_roles, start_roles
+from tercet.stages.rlhf.inputs import open_inputs
+from tercet.stages.rlhf.roles import Roles, Stream, save_roles, start_roles
 from tercet.stages.rlhf.update import learn
 
 
 def run(config: RlhfConfig) -> None:
-    checkpoints = open_checkpoints(config)
-    config = config.fitted_to(min(checkpoints.actor.context, checkpoints.critic.context))
-    run = prepare(config, [checkpoints.actor, checkpoints.reward, checkpoints.critic])
+    inputs = open_inputs(config)
+    run = prepare(config.fitted_to(inputs.context), inputs.checkpoints)
     if run.is_finished():
         return
     config = run.config
@@ -25,28 +26,29 @@ def run(config: RlhfConfig) -> None:
     prompts, rollouts = plan_rollouts(config, len(questions))
 
     with run.started(rollouts) as log:
-        roles = start_roles(run, checkpoints, questions, rollouts)
+        roles, kl_coef = start_roles(run, inputs, questions, rollouts), config.first_kl_coef
         log.scalars(0, evaluate(roles, held_out, log, 0))
         for step, indices in enumerate(batches(len(questions), prompts, config.seed, rollouts * prompts), 1):
             asked = [questions[index] for index in indices for _ in range(config.num_samples_per_prompt)]
-            metrics = iterate(roles, asked, step)
+            metrics = iterate(roles, asked, kl_coef, step)
+            if config.adaptive_kl_target and "kl/sequence" in metrics:
+                kl, metrics["kl/coef"] = float(metrics["kl/sequence"]), kl_coef
+                kl_coef = adapted_coef(kl_coef, kl, config.adaptive_kl_target, len(asked), config.adaptive_kl_horizon)
             if config.evaluates_at(step, rollouts):
                 metrics |= evaluate(roles, held_out, log, step)
             log.scalars(step, metrics)
         save_roles(run, roles)
 
 
-def iterate(roles: Roles, questions: list[Question], step: int) -> Metrics:
+def iterate(roles: Roles, questions: list[Question], kl_coef: float, step: int) -> Metrics:
     seed = roles.config.seed
     metrics: Metrics = {}
     with timed(metrics, "step"):
         with timed(metrics, "generate"):
             rollout = roles.actor.answer(questions, [seed, Stream.ROLLOUT, step])
-        experience = make_experience(roles, rollout, metrics)
-        learn(roles, experience, [seed, Stream.SHUFFLE, step], metrics, train_actor=step > roles.critic_warmup)
+        experience = make_experience(roles, rollout, kl_coef, metrics)
+        learn(roles, experience, kl_coef, [seed, Stream.SHUFFLE, step], metrics, step > roles.critic_warmup)
     metrics["perf/tokens_per_second"] = token_count(rollout.rows) / metrics["perf/step_seconds"]
-    if cut := roles.reward.encoder.counts.total():
-        metrics["reward/cut_inputs"] = cut
     return metrics
 
 
@@ -56,18 +58,17 @@ def evaluate(roles: Roles, questions: list[Question], log: RunLog, step: int) ->
         return {}
     actor = roles.actor
     rollout = actor.answer(questions, [roles.config.seed, Stream.EVALUATION])
-    scores = roles.reward.score(rollout.examples)
+    scores = roles.rewards.score(rollout).raw
     metrics: Metrics = {"eval/reward": scores.mean(), "eval/answer_length": rollout.mask.sum(1).float().mean()}
+    if roles.judge:
+        metrics["eval/judge"] = roles.judge.score(rollout.examples).mean()
     if roles.reference is not None:
         logprobs = rollout.sampler_logprobs
         if logprobs is None:
             logprobs = rollout.read_by(actor.engine.module, actor.budget)
         metrics["eval/kl"] = (logprobs - rollout.read_by(roles.reference, actor.budget)).sum(1).mean()
-    samples = [
-        {"prompt": "".join(example.questions[-1:]), "answer": example.chosen, "score": score}
-        for example, score in zip(rollout.examples, scores.tolist(), strict=True)
-    ]
-    log.samples(step, samples)
+    answers = zip(rollout.examples, scores.tolist(), strict=True)
+    log.samples(step, [{"prompt": e.last_question, "answer": e.chosen, "score": score} for e, score in answers])
     return metrics
 
 

@@ -1,41 +1,56 @@
-"""Scores answers."""
+"""From answers to scores: standardise what is learned, weight and add the parts, clip, subtract penalties."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from tercet.config.errors import RunError
-from tercet.data.layouts import Example
-from tercet.data.tokens import Encoder
-from tercet.models.packed import Scorer
-from tercet.stages.common.passes import infer
-
-# A spread below this share of the mean is rounding, and dividing by it would make rewards out of noise.
-MIN_RELATIVE_STD = 1e-5
+from tercet.config.rlhf import RlhfConfig
+from tercet.runtime.log import Metrics
+from tercet.stages.rlhf.actor import Rollout
+from tercet.stages.rlhf.functions import RewardFunction
+from tercet.stages.rlhf.reward_model import RewardModel
 
 
 @dataclass(frozen=True)
-class RewardModel:
-    """Reads answers as text, through step 2's encoder, so that both steps give the same text the same score."""
+class Scores:
+    raw: torch.Tensor
+    """[rows]: the weighted sum of the parts as they come."""
+    shaped: torch.Tensor
+    """[rows]: what is trained on, before the KL term."""
+    metrics: Metrics
 
-    scorer: Scorer
-    encoder: Encoder
-    budget: int
-    mean: float = 0.0
-    std: float = 1.0
 
-    def score(self, examples: list[Example]) -> torch.Tensor:
-        """[rows]: the raw score of each example's `chosen`."""
-        scores = infer(self.scorer, self.encoder.encode_all(Encoder.scored, examples), self.budget)
-        if not scores.isfinite().all():
-            raise RunError("The reward model gave a score that is not finite. Check its weights, or use --dtype fp32.")
-        return scores
+@dataclass(frozen=True)
+class Rewards:
+    config: RlhfConfig
+    model: RewardModel | None
+    functions: list[RewardFunction]
 
-    def calibrated(self, examples: list[Example]) -> "RewardModel":
-        """With the mean and spread of these answers' scores, which then stay fixed."""
-        scores = self.score(examples)
-        mean, std = float(scores.mean()), float(scores.std())
-        return replace(self, mean=mean, std=std if std > MIN_RELATIVE_STD * abs(mean) else 1.0)
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return self.config.reward_weights or (1.0,) * (bool(self.model) + len(self.functions))
 
-    def standardised(self, scores: torch.Tensor) -> torch.Tensor:
-        return (scores - self.mean) / self.std
+    def score(self, rollout: Rollout) -> Scores:
+        config, model = self.config, self.model
+        parts = [(f.name.rpartition(":")[2], f.score(rollout.examples)) for f in self.functions]
+        if model:
+            parts.insert(0, ("model", model.score(rollout.examples)))
+        raw = torch.stack([scores for _, scores in parts], 1)
+        standardised, weights = raw.clone(), raw.new_tensor(self.weights)
+        if model:
+            standardised[:, 0] = (raw[:, 0] - model.mean) / model.std
+
+        shaped = (standardised * weights).sum(1)
+        if config.reward_clip:
+            shaped = shaped.clamp(-config.reward_clip, config.reward_clip)
+        assert config.max_answer_seq_len
+        shaped = shaped - config.missing_eos_penalty * ~rollout.finished
+        shaped = shaped - config.length_penalty * rollout.mask.sum(1) / config.max_answer_seq_len
+
+        metrics: Metrics = {}
+        for name, scores in parts if len(parts) > 1 else ():
+            key = f"reward/part_{name}"
+            metrics[f"{key}_{len(metrics) + 1}" if key in metrics else key] = scores.mean()
+        if model and model.cut_inputs:
+            metrics["reward/cut_inputs"] = model.cut_inputs
+        return Scores((raw * weights).sum(1), shaped, metrics)

@@ -1,28 +1,37 @@
-"""The four models of PPO: where each comes from, and how it is started and saved."""
+"""The models of step 3: how each is started and saved."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from deepspeed import DeepSpeedEngine
 
 from tercet.config.errors import UsageError
-from tercet.config.rlhf import OldLogprobs, RlhfConfig
+from tercet.config.rlhf import RlhfConfig
 from tercet.data.order import batches
-from tercet.data.template import Template
-from tercet.data.tokens import Encoder, Question
+from tercet.data.packing import Row
+from tercet.data.text import blocks
+from tercet.data.tokens import Question
 from tercet.models.export import export, stop_tokens
-from tercet.models.loading import Checkpoint, give_pad_token, load_policy, load_scorer, open_checkpoint
+from tercet.models.loading import Checkpoint, give_pad_token, load_policy, load_scorer
 from tercet.models.packed import Policy
 from tercet.rollout.engine import HybridEngine
 from tercet.rollout.sampling import Sampling
 from tercet.runtime import ranks
 from tercet.runtime.log import say
-from tercet.stages.common.run import Run, freeze, template_of
+from tercet.runtime.output import remove_other_roles
+from tercet.stages.common.run import Run, freeze
 from tercet.stages.rlhf.actor import Actor
-from tercet.stages.rlhf.rewards import RewardModel
+from tercet.stages.rlhf.algorithm import Algorithm, announce, resolve
+from tercet.stages.rlhf.critic import Critic
+from tercet.stages.rlhf.ema import Ema
+from tercet.stages.rlhf.functions import RewardFunction
+from tercet.stages.rlhf.inputs import Inputs
+from tercet.stages.rlhf.reward_model import start_reward_model
+from tercet.stages.rlhf.rewards import Rewards
 
-# Answers of the first policy from which the scores' mean and spread are taken.
+# Answers of the first policy from which a reward model's mean and spread are taken.
 CALIBRATION_ANSWERS = 32
 MAX_DEFAULT_WARMUP = 20
 
@@ -34,76 +43,72 @@ class Stream(IntEnum):
 
 
 @dataclass(frozen=True)
-class Checkpoints:
-    actor: Checkpoint
-    reward: Checkpoint
-    critic: Checkpoint
-
-
-@dataclass(frozen=True)
 class Roles:
     config: RlhfConfig
+    algorithm: Algorithm
     actor: Actor
     reference: Policy | None
-    reward: RewardModel
-    critic: DeepSpeedEngine
-    critic_template: Template
-    old_logprobs: OldLogprobs
+    rewards: Rewards
+    judge: RewardFunction | None
+    critic: Critic | None
     critic_warmup: int
+    ema: Ema | None
+    plain_text: Iterator[Row] | None
 
 
-def open_checkpoints(config: RlhfConfig) -> Checkpoints:
-    actor, reward = open_checkpoint(config.actor_model_name_or_path), open_checkpoint(config.reward_path)
-    actor.require_language_model()
-    if not reward.has_score_head:
-        raise UsageError(f"{reward.path} is no reward model: it has no score head. Give step 2's output.")
-    reward.require_scorer()
-    path = config.critic_model_name_or_path
-    if path and path != reward.path:
-        critic = open_checkpoint(path)
-    else:
-        critic = reward if path or reward.has_vocabulary_of(actor) else actor
-    if critic is not reward:
-        critic.require_scorer()
-    if not critic.has_vocabulary_of(actor):
-        raise UsageError(
-            f"The critic {critic.path} has another vocabulary than the actor, whose tokens it must read. "
-            "Leave --critic_model_name_or_path out, and name the reward model with --reward_model_name_or_path."
-        )
-    return Checkpoints(actor, reward, critic)
-
-
-def start_roles(run: Run[RlhfConfig], checkpoints: Checkpoints, questions: list[Question], rollouts: int) -> Roles:
+def start_roles(run: Run[RlhfConfig], inputs: Inputs, questions: list[Question], rollouts: int) -> Roles:
     config = run.config
-    warmup = config.critic_warmup_steps
-    if warmup is None:
-        warmup = 0 if checkpoints.critic.has_score_head else min(rollouts // 10, MAX_DEFAULT_WARMUP)
-    if warmup >= rollouts:
-        raise UsageError(f"--critic_warmup_steps {warmup} leaves the actor none of the {rollouts} rollouts. Lower it.")
-    updates = config.updates_per_rollout(ranks.count())
+    warmup, updates = _critic_warmup(config, inputs.critic, rollouts), config.updates_per_rollout(ranks.count())
+    actor = _start_actor(run, inputs.actor, (rollouts - warmup) * updates)
+    algorithm = resolve(config, sampler_has_logprobs=actor.engine.fast)
+    announce(config, algorithm)
 
-    actor = _start_actor(run, checkpoints.actor, (rollouts - warmup) * updates)
-    old_logprobs = config.old_logprobs(ranks.count(), sampler_has_logprobs=actor.engine.fast)
-    say("ratio", old_logprobs.value)
     reference = None
-    if config.kl_coef:
-        reference = load_policy(checkpoints.actor, config.dtype, config.temperature)
+    if config.first_kl_coef:
+        reference = load_policy(inputs.actor, config.dtype, config.temperature)
         freeze("reference", reference)
-    reward = _start_reward(run, checkpoints.reward, actor, questions)
-    critic, critic_template = _start_critic(run, checkpoints, reward, rollouts * updates)
-    if warmup:
-        say("warm-up", f"the first {warmup} rollouts train the critic alone")
-    return Roles(config, actor, reference, reward, critic, critic_template, old_logprobs, warmup)
+    rewards = Rewards(config, start_reward_model(run, inputs.reward) if inputs.reward else None, inputs.functions)
+    if rewards.model:
+        (indices,) = batches(len(questions), CALIBRATION_ANSWERS, config.seed, CALIBRATION_ANSWERS)
+        first = actor.answer([questions[index] for index in indices], [config.seed, Stream.CALIBRATION])
+        rewards.model.calibrate(first.examples)
+    critic = _start_critic(run, inputs, inputs.critic, rewards, rollouts * updates) if inputs.critic else None
+
+    ema = Ema(actor.engine.module, config.ema_decay) if config.enable_ema and ranks.is_main() else None
+    assert config.max_prompt_seq_len
+    length = config.max_prompt_seq_len + actor.sampling.max_tokens
+    plain_text = blocks(inputs.plain_text, run.template, length, config.seed) if inputs.plain_text else None
+    return Roles(config, algorithm, actor, reference, rewards, inputs.judge, critic, warmup, ema, plain_text)
 
 
 def save_roles(run: Run[RlhfConfig], roles: Roles) -> None:
-    critic = roles.critic.module
-    manifest = replace(run.manifest, reward_mean=roles.reward.mean, reward_std=roles.reward.std)
-    export(roles.actor.engine.module, run.template, manifest, run.folder / "actor")
-    of_critic = replace(manifest, reward_mean=critic.offset, reward_std=1.0)
-    export(critic, roles.critic_template, of_critic, run.folder / "critic")
+    manifest, policy = run.manifest, roles.actor.engine.module
+    if model := roles.rewards.model:
+        manifest = replace(manifest, reward_mean=model.mean, reward_std=model.std)
+    export(policy, run.template, manifest, run.folder / "actor")
+    if roles.ema:
+        roles.ema.overwrite_model()
+        export(policy, run.template, manifest, run.folder / "actor_ema")
+    if roles.critic:
+        scorer = roles.critic.engine.module
+        of_critic = replace(manifest, reward_mean=scorer.offset, reward_std=1.0)
+        export(scorer, roles.critic.template, of_critic, run.folder / "critic")
     if ranks.is_main():
+        remove_other_roles(run.folder, manifest.fingerprint)
         manifest.write(run.folder)
+
+
+def _critic_warmup(config: RlhfConfig, critic: Checkpoint | None, rollouts: int) -> int:
+    if critic is None:
+        return 0
+    warmup = config.critic_warmup_steps
+    if warmup is None:
+        warmup = 0 if critic.has_score_head else min(rollouts // 10, MAX_DEFAULT_WARMUP)
+    if warmup >= rollouts:
+        raise UsageError(f"--critic_warmup_steps {warmup} leaves the actor none of the {rollouts} rollouts. Lower it.")
+    if warmup:
+        say("warm-up", f"the critic trains alone up to rollout {warmup}")
+    return warmup
 
 
 def _start_actor(run: Run[RlhfConfig], checkpoint: Checkpoint, updates: int) -> Actor:
@@ -118,32 +123,17 @@ def _start_actor(run: Run[RlhfConfig], checkpoint: Checkpoint, updates: int) -> 
     return Actor(engine, run.template, sampling, run.budget)
 
 
-def _start_reward(run: Run[RlhfConfig], checkpoint: Checkpoint, actor: Actor, questions: list[Question]) -> RewardModel:
-    config = run.config
-    scorer = load_scorer(checkpoint, config.dtype)
-    freeze("reward", scorer)
-    # The reward model reads text as it was trained to, whatever the actor's format is.
-    own_format = replace(config, prompt_format="auto", chat_template_kwargs=None) if checkpoint.manifest else config
-    template = template_of(checkpoint, own_format, run.selection.train)
-    reward = RewardModel(scorer, Encoder(template, checkpoint.context), run.budget)
-    (indices,) = batches(len(questions), CALIBRATION_ANSWERS, config.seed, CALIBRATION_ANSWERS)
-    first_answers = actor.answer([questions[index] for index in indices], [config.seed, Stream.CALIBRATION])
-    reward = reward.calibrated(first_answers.examples)
-    say("scores", f"standardised by the first policy's mean {reward.mean:.3g} and spread {reward.std:.3g}")
-    return reward
-
-
 def _start_critic(
-    run: Run[RlhfConfig], checkpoints: Checkpoints, reward: RewardModel, updates: int
-) -> tuple[DeepSpeedEngine, Template]:
-    config, checkpoint = run.config, checkpoints.critic
+    run: Run[RlhfConfig], inputs: Inputs, checkpoint: Checkpoint, rewards: Rewards, updates: int
+) -> Critic:
+    config = run.config
     scorer = load_scorer(checkpoint, config.dtype, new_head="zero")
-    if checkpoint is checkpoints.reward:
-        scorer.standardise(reward.mean, reward.std)
+    if rewards.model and checkpoint is inputs.reward:
+        scorer.standardise(rewards.model.mean, rewards.model.std, rewards.weights[0])
     elif checkpoint.has_score_head and checkpoint.manifest:
         scorer.standardise(checkpoint.manifest.reward_mean or 0.0, checkpoint.manifest.reward_std or 1.0)
     # It reads the actor's tokens, so it is saved with the actor's tokenizer.
     template = replace(run.template, tokenizer=copy.deepcopy(run.template.tokenizer))
-    vocabulary = checkpoints.actor.config.get_text_config().vocab_size
-    give_pad_token(scorer, template.tokenizer, template.last_tokens, vocabulary)
-    return run.train("critic", scorer, config.optimization("critic"), updates, DeepSpeedEngine), template
+    give_pad_token(scorer, template.tokenizer, template.last_tokens, inputs.actor.config.get_text_config().vocab_size)
+    engine = run.train("critic", scorer, config.optimization("critic"), updates, DeepSpeedEngine)
+    return Critic(engine, template, config.value_clip, run.budget)

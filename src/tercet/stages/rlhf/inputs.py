@@ -1,0 +1,63 @@
+"""What step 3 starts from, opened and checked before any weights load."""
+
+from dataclasses import dataclass
+
+from tercet.config.errors import UsageError
+from tercet.config.rlhf import RlhfConfig
+from tercet.data.text import read_texts
+from tercet.models.loading import Checkpoint, open_checkpoint
+from tercet.stages.rlhf.algorithm import resolve
+from tercet.stages.rlhf.functions import RewardFunction, load_function
+from tercet.stages.rlhf.reward_model import label_index
+
+
+@dataclass(frozen=True)
+class Inputs:
+    actor: Checkpoint
+    reward: Checkpoint | None
+    critic: Checkpoint | None
+    functions: list[RewardFunction]
+    judge: RewardFunction | None
+    plain_text: list[str]
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in (self.actor, self.reward, self.critic) if checkpoint]
+
+    @property
+    def context(self) -> int:
+        """Of the models that read the actor's tokens."""
+        return min(self.actor.context, (self.critic or self.actor).context)
+
+
+def open_inputs(config: RlhfConfig) -> Inputs:
+    algorithm = resolve(config, sampler_has_logprobs=config.rollout_backend != "deepspeed")
+    functions = [load_function(name) for name in config.reward_fn]
+    judge = load_function(config.eval_reward_fn) if config.eval_reward_fn else None
+    actor = open_checkpoint(config.actor_model_name_or_path)
+    actor.require_language_model()
+    reward = open_checkpoint(config.reward_path) if config.reward_path else None
+    if reward:
+        label_index(reward, config.reward_label)
+    critic = _open_critic(config.critic_model_name_or_path, actor, reward) if algorithm.advantage.needs_critic else None
+    plain_text = []
+    if (name := config.unsupervised_dataset_name) and config.unsup_coef:
+        subset = config.unsupervised_dataset_config_name
+        plain_text = read_texts(f"{name}:{subset}" if subset else name)
+    return Inputs(actor, reward, critic, functions, judge, plain_text)
+
+
+def _open_critic(path: str | None, actor: Checkpoint, reward: Checkpoint | None) -> Checkpoint:
+    if path:
+        critic = reward if reward and path == reward.path else open_checkpoint(path)
+    elif reward and reward.is_decoder_scorer and reward.config.num_labels == 1 and reward.has_vocabulary_of(actor):
+        critic = reward
+    else:
+        critic = actor
+    if not critic.has_vocabulary_of(actor):
+        raise UsageError(
+            f"The critic {critic.path} has another vocabulary than the actor, whose tokens it must read. "
+            "Leave --critic_model_name_or_path out, and name the reward model with --reward_model_name_or_path."
+        )
+    critic.require_scorer()
+    return critic

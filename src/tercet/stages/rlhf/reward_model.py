@@ -1,0 +1,86 @@
+"""A learned reward: step 2's model, or a sequence classifier from elsewhere."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from tercet.config.errors import RunError, UsageError
+from tercet.config.rlhf import RlhfConfig
+from tercet.data.layouts import Example
+from tercet.data.packing import Row
+from tercet.data.tokens import Encoder
+from tercet.models.classifier import PairClassifier
+from tercet.models.loading import Checkpoint, load_classifier, load_scorer
+from tercet.models.packed import Scorer
+from tercet.runtime.log import say
+from tercet.stages.common.passes import infer
+from tercet.stages.common.run import Run, freeze, template_of
+
+# A spread below this share of the mean is rounding, and dividing by it would make rewards out of noise.
+MIN_RELATIVE_STD = 1e-5
+
+
+@dataclass
+class RewardModel:
+    """A decoder reads answers as text, through step 2's encoder, so both steps give one text one score."""
+
+    model: Scorer | PairClassifier
+    encoder: Encoder | None
+    budget: int
+    mean: float = 0.0
+    std: float = 1.0
+    cut_inputs: int = 0
+
+    def score(self, examples: list[Example]) -> torch.Tensor:
+        """[rows]: the raw score of each example's `chosen`."""
+        if isinstance(self.model, PairClassifier):
+            prompts, answers = [e.last_question for e in examples], [e.chosen or "" for e in examples]
+            scores, cut = self.model.score(prompts, answers, self.budget)
+            self.cut_inputs += cut
+        else:
+            assert self.encoder
+            pad = self.model.text_config.pad_token_id
+            rows = [_before_padding(row, pad) for row in self.encoder.encode_all(Encoder.scored, examples)]
+            scores, self.cut_inputs = infer(self.model, rows, self.budget), self.encoder.counts.total()
+        if not scores.isfinite().all():
+            raise RunError("The reward model gave a score that is not finite. Check its weights, or use --dtype fp32.")
+        return scores
+
+    def calibrate(self, examples: list[Example]) -> None:
+        """Takes the mean and spread of these answers' scores, which then stay fixed."""
+        scores = self.score(examples)
+        self.mean, std = float(scores.mean()), float(scores.std())
+        self.std = std if std > MIN_RELATIVE_STD * abs(self.mean) else 1.0
+        say("scores", f"standardised by the first policy's mean {self.mean:.3g} and spread {self.std:.3g}")
+
+
+def label_index(checkpoint: Checkpoint, label: str | None) -> int:
+    """Checks that the checkpoint is a reward model, and finds which of its outputs is the score."""
+    if not checkpoint.has_score_head:
+        raise UsageError(f"{checkpoint.path} is no reward model: it has no score head. Give step 2's output.")
+    labels = {name: int(index) for index, name in checkpoint.config.id2label.items()}
+    if label is None and len(labels) == 1:
+        return 0
+    if label not in labels:
+        raise UsageError(f"{checkpoint.path} has the labels {', '.join(labels)}. Choose one with --reward_label.")
+    return labels[label]
+
+
+def start_reward_model(run: Run[RlhfConfig], checkpoint: Checkpoint) -> RewardModel:
+    config, label = run.config, label_index(checkpoint, run.config.reward_label)
+    if not checkpoint.is_decoder_scorer:
+        classifier = load_classifier(checkpoint, config.dtype, label)
+        say("reward", f"{checkpoint.path}: frozen, reads the last user turn and the answer as a text pair")
+        return RewardModel(classifier, None, run.budget)
+    scorer = load_scorer(checkpoint, config.dtype, label=label)
+    freeze("reward", scorer)
+    # It reads text as it was trained to, whatever the actor's format is.
+    own_format = replace(config, prompt_format="auto", chat_template_kwargs=None)
+    template = template_of(checkpoint, own_format, run.selection.train)
+    return RewardModel(scorer, Encoder(template, checkpoint.context), run.budget)
+
+
+def _before_padding(row: Row, pad: int | None) -> Row:
+    """Reads where transformers does. That differs only for a model from elsewhere that pads with its end token."""
+    return (row[0]._replace(reads=np.flatnonzero(row[0].ids != pad)[-1:]),) if row[0].ids[-1] == pad else row
