@@ -27,3 +27,7 @@ def not_a_number(prompts, answers, rows):
 
 def too_few(prompts, answers, rows):
     return [0.0] * (len(rows) - 1)
+
+
+def by_index(prompts, answers, rows):
+    return dict.fromkeys(range(len(rows)), 1.0)

@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -110,6 +111,14 @@ def test_a_flag_beats_the_file_and_the_file_is_checked(tmp_path):
     assert (config.data_path, config.seed, config.learning_rate) == (("a", "b"), 2, 1e-4)
     assert (config.enable_tensorboard, config.system_prompt) == (False, "--hi")
     assert (config.split_weights(), config.template_variables()) == ([1, 2, 3], {"a": True})
+    file.write_text("output_dir: ~/run\ndata_path: ./d\nmodel_name_or_path: m")
+    config = parse(SftConfig, ["--config", str(file)], "sft")
+    assert (config.output_dir, config.data_path) == (str(Path.home() / "run"), ("./d",))
+    with pytest.raises(UsageError, match="Write --data_path A B"):
+        parse(SftConfig, ["--data_path", "a", "--data_path=b"], "sft")
+    file.write_text("seed: 1\nseed: 2")
+    with pytest.raises(UsageError, match="sets seed twice"):
+        parse(SftConfig, ["--config", str(file)], "sft")
     file.write_text("learning_rat: 1")
     with pytest.raises(UsageError, match="Did you mean learning_rate"):
         parse(SftConfig, ["--config", str(file)], "sft")

@@ -55,6 +55,7 @@ def test_gradient_checkpointing_changes_nothing(tmp_path):
     [
         ("bloom", {}, "attention interface"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "attention interface"),
+        ("llama4_text", {"intermediate_size_mlp": 64, "num_local_experts": 2}, "attention interface"),
         ("falcon_h1", {"lm_head_multiplier": 3.0, "mamba_d_ssm": 32, "mamba_n_heads": 4}, "output layer"),
     ],
 )
@@ -63,6 +64,14 @@ def test_a_model_that_fails_the_probe_is_right_on_the_fallback(kind, changes, re
     assert reason in choose_path(policy)
     assert not policy.packed
     assert_matches_stock(policy, tmp_path, uneven_rows(), tolerance=1e-3 if kind == "falcon_h1" else 1e-4)
+
+
+def test_longrope_limits_the_context_to_where_sequences_leave_each_other_alone(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    tiny.save_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    context = open_checkpoint(str(tmp_path)).context
+    rows = [(tiny.read_everywhere(ids),) for ids in tiny.random_ids([20, context])]
+    assert_matches_stock(tiny.packed_policy(tmp_path), tmp_path, rows)
 
 
 def test_the_probe_sees_a_leak_between_sequences(tmp_path):

@@ -10,6 +10,7 @@ import tiny
 import torch
 import transformers
 from deepspeed import DeepSpeedHybridEngine
+from deepspeed.ops.transformer.inference.op_binding.workspace import WorkspaceOp
 from safetensors.torch import save_file
 
 from tercet.data.layouts import Example
@@ -88,6 +89,21 @@ def test_only_the_stop_tokens_of_the_generation_config_count(backend, world, fla
     assert len(set(plain)) > 12
     assert stopped == [answer.partition(",")[0] for answer in plain]
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "stops_out/actor").eos_token_id == [0, comma]
+
+
+def test_both_backends_give_the_same_answers_at_any_budget(flags):
+    answers = []
+    for backend, budget in (("fast", 999), ("deepspeed", 999), ("deepspeed", 40)):
+        settings = {"rollout_backend": backend, "max_tokens_per_micro_batch": budget, "temperature": 1.3, "top_p": 0.9}
+        with tiny.ppo(**flags["rlhf"], **settings) as (roles, questions):
+            answers.append([row[0].ids.tolist() for row in roles.actor.answer(questions[::8], [0]).rows])
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_the_actor_starts_without_deepspeeds_inference_kernels(flags, monkeypatch):
+    """On a GPU, loading them needs a CUDA compiler and minutes."""
+    monkeypatch.setattr(WorkspaceOp, "__init__", lambda *_: pytest.fail("the kernels were loaded"))
+    assert tiny.run("rlhf", **flags["rlhf"])[-1]["actor/grad_norm"] > 0
 
 
 @pytest.mark.parametrize("settings", [{"ppo_epochs": 2}, {"generation_batches": 2}])

@@ -34,11 +34,11 @@ def test_any_split_over_micro_batches_and_ranks_gives_the_same_run(step, world, 
     tiny.assert_same_run(tmp_path / "two", tmp_path / "out")
 
 
-@pytest.mark.parametrize("backend", ["fast", "deepspeed"])
-def test_ranks_draw_different_samples(backend, flags, tmp_path):
+@pytest.mark.parametrize(("backend", "dtype", "stage"), [("fast", "bf16", 2), ("deepspeed", "fp32", 0)])
+def test_ranks_draw_different_samples(backend, dtype, stage, flags, tmp_path):
     same = tiny.write_rows(tmp_path / "same.jsonl", [{"prompt": "How was the zoo?"}] * 16)
-    stages = {"actor_zero_stage": 0, "critic_zero_stage": 1, "rollout_backend": backend, "eval_data_path": same}
-    result = tiny.launch("torchrun x2", "rlhf", **flags["rlhf"], **stages)
+    stages = {"actor_zero_stage": stage, "critic_zero_stage": 1, "rollout_backend": backend, "eval_data_path": same}
+    result = tiny.launch("torchrun x2", "rlhf", **flags["rlhf"], **stages, dtype=dtype)
     assert result.returncode == 0, result.stderr
     answers = [row["answer"] for row in tiny.read_rows(tmp_path / "out" / "samples.jsonl")[:16]]
     assert sum(first != second for first, second in zip(answers[:8], answers[8:], strict=True)) >= 6

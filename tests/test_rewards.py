@@ -123,6 +123,7 @@ def test_a_function_gets_the_rows_and_its_scores_stay_as_given(with_rows):
     [
         ("divides", ["rows.jsonl, row 3", "ZeroDivisionError"]),
         ("not_a_number", ["returned nan", "rows.jsonl, row 3"]),
+        ("by_index", ["a dict, not a list"]),
         ("too_few", ["returned 0 scores", "held_out.jsonl, row 1"]),
     ],
 )
@@ -172,6 +173,13 @@ def test_the_numeric_checker_accepts_the_number_and_no_other(number, form, spell
         (r"\boxed{\frac{1}{2}}", {"reward_model": {"ground_truth": 0.5}}, 1),
         (r"\boxed{1{,}000 \text{ cars}}", {"Answer ": 1e3}, 1),
         ("#### 1. Add them\nWe get 7", {"answer": 7}, 1),
+        (r"\boxed{18 \text{ cm}^2}", {"answer": "18 dollars"}, 1),
+        (r"\boxed{x = 1\,000}", {"solution": r"So 2 and $\boxed{1000}$."}, 1),
+        ("答案是-5", {"answer": -5}, 1),
+        (r"\boxed{\sqrt{2}}", {"answer": 2}, 0),
+        (r"\boxed{1, 2, 5}", {"answer": 5}, 0),
+        (r"\boxed{1\frac{1}{2}}", {"answer": 5.5}, 0),
+        ("<think>maybe 5", {"answer": 5}, 0),
         ("1/0", {"answer": 1}, 0),
         ("no idea", {"answer": 0}, 0),
         pytest.param("9" * 5000, {"answer": 9}, 0, id="a number that Python would refuse"),
@@ -179,6 +187,15 @@ def test_the_numeric_checker_accepts_the_number_and_no_other(number, form, spell
 )
 def test_the_numeric_checker_on_other_spellings(answer, row, score):
     assert checkers.numeric([""], [answer], [row]) == [score]
+
+
+@pytest.mark.parametrize("truth", ["2^{10}", r"3\pi", "1e-3", "none"])
+def test_a_ground_truth_that_is_no_number_is_refused_before_the_run(truth, with_rows, tmp_path, capsys):
+    rows = tiny.write_rows(tmp_path / "sums.jsonl", [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": truth}])
+    with pytest.raises(SystemExit, match="2"):
+        tiny.run("rlhf", **with_rows | {"data_path": rows, "eval_data_path": None}, reward_fn="numeric")
+    assert "sums.jsonl, row 2" in capsys.readouterr().err
+    assert not with_rows["output_dir"].exists()
 
 
 def test_math_verify_checks_expressions():

@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from tercet.config.errors import UsageError
 from tercet.config.rlhf import RlhfConfig
 from tercet.config.supervised import RewardConfig, SftConfig
-from tercet.data.layouts import MAX_ROW_CHARACTERS, Example, read_row, to_turns
+from tercet.data.layouts import MAX_CHARACTERS, Example, read_row, to_turns
 from tercet.data.order import batches
 from tercet.data.sources import read_source
 from tercet.data.splits import select_rows
 
 ROWS = [{"prompt": "Où?\u2028", "chosen": "007", "rejected": "2024-01-02"}, {"prompt": "", "chosen": "null"}]
 LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+SYSTEM = {"role": "system", "content": "S"}
 USER, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "Q"), ("assistant", "good"), ("assistant", "bad")])
 
 
@@ -29,6 +30,7 @@ USER, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "Q"), ("assis
         ("lines [1].json", LINES.encode()),
         ("array.json", json.dumps(ROWS, indent=2).encode()),
         ("windows.jsonl", ("\n\n" + LINES + "\n \n{}\n").replace("\n", "\r\n").encode("utf-8-sig")),
+        ("joined.jsonl", LINES.replace("\n", "\n\ufeff").encode("utf-8-sig")),
         ("names.jsonl", LINES.replace('"prompt"', '"Prompt "').encode()),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
     ],
@@ -48,9 +50,11 @@ def test_a_file_reads_the_same_however_it_was_saved(name, content, tmp_path):
         (b'{"messages": [{"role": "tool", "content": ""}]}', "row 1, `messages`, has a message with the role 'tool'"),
         (b'{"messages": [{"from": "human"}]}', "without `role` and `content`"),
         (b'{"prompt": "\\ud83d"}', "half of a character"),
-        (LINES.encode("utf-16"), "in UTF-8"),
+        (b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2, is not UTF-8"),
+        (b'{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "tool calls"),
+        (b'{"messages": [{"role": "assistant", "content": "", "weight": 0}]}', "a weight of 0"),
         (b"\n", "has no rows"),
-        (b'{"prompt": "%s"}' % (b"a" * (MAX_ROW_CHARACTERS + 1)), "over the limit"),
+        (b'{"prompt": "%s"}' % (b"a" * (MAX_CHARACTERS + 1)), "over the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -74,7 +78,24 @@ def test_layouts_of_one_pair(row):
     assert read_row(row, "") == Example([USER], "good", "bad")
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [SYSTEM, USER], "chosen": [USER, GOOD]},
+        {"prompt": "Q", "chosen": [SYSTEM, GOOD]},
+        {"prompt": "", "messages": [SYSTEM, USER], "chosen": "good"},
+        {"messages": [SYSTEM, USER, GOOD], "chosen": "", "rejected": ""},
+        {"system": "S", "question": "Q", "chosen": "good"},
+        {"system": "S", "Question": "Q", "answer": "good"},
+        {"messages": [SYSTEM, USER, GOOD, USER]},
+    ],
+)
+def test_no_part_of_a_prompt_is_lost(row):
+    assert read_row(row, "").up_to_last_answer() == Example([SYSTEM, USER], "good")
+
+
 def test_layouts_without_a_pair():
+    assert read_row({"question": "2+2", "answer": 4}, "") == Example("2+2", "4")
     assert read_row({"messages": [USER, GOOD]}, "") == Example([USER], "good")
     assert read_row({"messages": [USER]}, "") == read_row({"prompt": [USER]}, "") == Example([USER])
     assert read_row({"chosen": [USER, GOOD], "rejected": [USER, BAD, USER, BAD]}, "") == Example([USER], "good")
@@ -88,6 +109,7 @@ def test_layouts_without_a_pair():
         ("Rules\nHuman: a\nAssistant: ", "system:Rules user:a"),
         ("Who_wrote Human:_All_Too_Human?", "user:Who_wrote Human:_All_Too_Human?"),
         ("", "user:"),
+        ("Human: our_Virtual Assistant:_ad\n\nAssistant:", "user:our_Virtual Assistant:_ad"),
     ],
 )
 def test_plain_prompts_become_turns(prompt, turns):
@@ -140,7 +162,10 @@ def test_without_the_flag_only_pairs_are_cut_and_step_3_asks_the_earlier_steps(p
     assert select_rows(replace(rlhf, data_path=(str(moved),)), earlier).shares[0].start == 0.6
     assert "warning" not in dict(select_rows(rlhf, earlier).notes)
     assert "overlaps what reward" in dict(select_rows(replace(rlhf, data_split="1,1,1.5"), earlier).notes)["warning"]
-    answers = tiny.write_rows(tmp_path / "sft.jsonl", [{"prompt": "", "chosen": str(n)} for n in range(40)])
+    assert "also trained on" in dict(select_rows(replace(sft, eval_data_path=(str(pairs),)), []).notes)["warning"]
+    answers = tiny.write_rows(
+        tmp_path / "sft.jsonl", [{"prompt": "", "chosen": str(n), "rejected": ""} for n in range(40)]
+    )
     assert len(select_rows(replace(sft, data_path=(str(answers),)), []).train) == 38  # empty prompts stand alone
 
 

@@ -140,6 +140,16 @@ def test_bf16_keeps_updates_that_are_too_small_for_it(stage, flags, tmp_path):
     assert (tiny.weights(tmp_path / "out")["model.norm.weight"] != 1).any()
 
 
+def test_in_bf16_neither_the_stage_nor_the_budget_changes_the_update(flags, tmp_path):
+    def second_loss(name, **settings):
+        return tiny.run("sft", **flags["sft"] | {"output_dir": tmp_path / name, "learning_rate": 1e-2}, **settings)[2]
+
+    expected = second_loss("fp32")["train/loss"]
+    for stage, budget in ((0, 999), (1, 999), (2, 999), (2, 1)):
+        result = second_loss(f"{stage}_{budget}", dtype="bf16", zero_stage=stage, max_tokens_per_micro_batch=budget)
+        assert result["train/loss"] == pytest.approx(expected, abs=0.01)
+
+
 def test_ppo_runs_in_bf16(flags):
     steps = tiny.run("rlhf", **flags["rlhf"], dtype="bf16", ppo_epochs=2, actor_gradient_checkpointing=True)
     assert all(step["rollout/logprob_gap"] < 0.03 and step["actor/grad_norm"] > 0 for step in steps[1:])
@@ -183,6 +193,20 @@ def test_a_finished_run_is_kept_and_an_edited_file_is_read_anew(flags, tmp_path,
     second = tiny.run("sft", **settings, overwrite_output_dir=True)
     assert len(second) == len(first)
     assert second[1]["train/loss"] != first[1]["train/loss"]
+
+
+def test_a_refused_overwrite_leaves_the_finished_run_as_it_was(flags, tmp_path, capsys):
+    def contents():
+        return {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
+
+    tiny.run("rlhf", **flags["rlhf"])
+    before = contents()
+    for step, mistake in (("rlhf", {"critic_warmup_steps": 9}), ("sft", {})):
+        with pytest.raises(SystemExit, match="2"):
+            tiny.run(step, **flags[step], **mistake, overwrite_output_dir=True)
+        assert contents() == before
+    tiny.run("rlhf", **flags["rlhf"], no_enable_tensorboard=True, deepspeed=True, local_rank=0)
+    assert "already holds this run" in capsys.readouterr().out
 
 
 def test_no_run_writes_over_its_input_or_into_another_runs_folder(world, flags, capsys):

@@ -141,16 +141,23 @@ def test_rows_that_a_step_cannot_use_are_dropped_and_counted():
         Example(prompt, "same", "same"),
         Example(dialogue("s", "why " * 40), "a", "b"),
         Example(prompt, "a"),
+        Example(None, "a", "b"),
         Example(prompt, "a", "b"),
     ]
     assert len(encoder.encode_all(Encoder.pair, examples)) == 1
     reasons = (
         "identical after truncation",
         "identical answers",
+        "no user turn",
         "last question too long",
         "not two answers to one prompt",
     )
     assert +encoder.counts == {f"dropped ({reason})": 1 for reason in reasons}
+
+
+def test_an_answer_continues_what_a_plain_prompt_has_begun():
+    encoder = Encoder(template("smollm2"), 99)
+    assert trained_text(encoder, Example("Human: hi\nAssistant: hello", " there")) == "hello there<|im_end|>"
 
 
 def test_step_3_drops_a_trailing_assistant_turn():

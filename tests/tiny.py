@@ -166,7 +166,7 @@ def ppo(**settings):
     """Step 3's models and prompts as they are before the first rollout."""
     config = parse(RlhfConfig, as_flags(settings), "tercet rlhf")
     inputs = open_inputs(config)
-    run = prepare(config.fitted_to(128), inputs.checkpoints)
+    run = prepare(config.fitted_to(128), inputs.trained, inputs.reward)
     questions, _ = run.encode(Encoder.question, run.config.max_prompt_seq_len, "--max_prompt_seq_len")
     with run.started(10):
         yield start_roles(run, inputs, questions, 10), questions

@@ -1,5 +1,6 @@
 """The `tercet` command, which each `main.py` also calls."""
 
+import argparse
 import importlib
 import logging
 import os
@@ -26,8 +27,11 @@ GRACE_SECONDS = 20
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # The launcher's --local_rank=N repeats the LOCAL_RANK variable.
-    arguments = [a for a in (sys.argv[1:] if arguments is None else arguments) if not a.startswith("--local_rank=")]
+    # The launcher's --local_rank repeats the LOCAL_RANK variable, and --deepspeed asks for what is always so.
+    launcher = argparse.ArgumentParser(prog="tercet", add_help=False, allow_abbrev=False)
+    launcher.add_argument("--local_rank", "--local-rank")
+    launcher.add_argument("--deepspeed", action="store_true")
+    _, arguments = launcher.parse_known_args(arguments)
     first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         _dispatch(arguments, first_on_node)

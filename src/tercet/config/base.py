@@ -128,6 +128,8 @@ class StepConfig:
             variables = None
         if not isinstance(variables, dict):
             raise UsageError("""--chat_template_kwargs is no JSON object. Write it as '{"enable_thinking": false}'.""")
+        if reserved := sorted(variables.keys() & {"add_generation_prompt", "tokenize", "messages", "conversation"}):
+            raise UsageError(f"--chat_template_kwargs sets {reserved[0]}, which Tercet sets itself. Leave it out.")
         return variables
 
     @property

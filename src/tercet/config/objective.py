@@ -98,7 +98,7 @@ class ObjectiveConfig(StepConfig):
         if self.reward_weights and len(self.reward_weights) != parts:
             raise UsageError(
                 f"--reward_weights has {len(self.reward_weights)} weights for {parts} parts. "
-                "Give one for the reward model, if there is one, and then one for each --reward_fn."
+                "Give one for the reward model, if there is one, and then one for each function."
             )
         if not all(map(math.isfinite, self.reward_weights)) or (self.reward_weights and not any(self.reward_weights)):
             raise UsageError("--reward_weights leaves no reward. Give finite numbers that are not all 0.")

@@ -3,7 +3,8 @@
 import argparse
 import difflib
 import json
-from dataclasses import fields
+import os
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
 
@@ -13,32 +14,51 @@ import yaml
 from tercet.config.errors import UsageError
 
 Config = TypeVar("Config")
+PATH_FLAGS = ("_path", "_dir", "_fn", "_dataset_name")
 
 
 def parse(kind: type[Config], arguments: list[str], program: str, speak: bool = True) -> Config:
     """`--config FILE` becomes leading flags, so a file gets the same checks as flags do, and a flag beats it."""
+    types = {field.name: field.type for field in fields(kind)}  # type: ignore[arg-type]
     finder = argparse.ArgumentParser(prog=program, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", action="append", default=[], type=Path, metavar="FILE.yaml")
     found, arguments = finder.parse_known_args(arguments)
-    leading = [flag for path in found.config for flag in _flags_from(path, kind)]
-    return tyro.cli(
+    given = [argument[2:].partition("=")[0].replace("-", "_") for argument in arguments if argument.startswith("--")]
+    for name in given:
+        if get_origin(types.get(name)) is tuple and given.count(name) > 1:
+            raise UsageError(f"--{name} is given twice, and the second would replace the first. Write --{name} A B.")
+    leading = [flag for path in found.config for flag in _flags_from(path, types)]
+    config = tyro.cli(
         kind,
         args=leading + arguments,
         prog=program,
-        description=f"{kind.__doc__}\n\n--config FILE.yaml gives the same keys as the flags; a flag beats the file.",
+        description=f"{kind.__doc__} --config FILE.yaml gives the same keys as the flags; a flag beats the file.",
         use_underscores=True,
         console_outputs=speak,
     )
+    paths = {name: _expanded(getattr(config, name)) for name in types if name.endswith(PATH_FLAGS)}
+    return replace(config, **paths)  # type: ignore[type-var]
 
 
-def _flags_from(path: Path, kind: Any) -> list[str]:
+def _expanded(value: Any) -> Any:
+    """The shell expands `~` neither in a file nor after `=`."""
+    if isinstance(value, tuple):
+        return tuple(map(_expanded, value))
+    # Not through a Path, which would turn ./name into a hub name.
+    return os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
+
+
+def _flags_from(path: Path, types: dict[str, Any]) -> list[str]:
     try:
-        settings = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
+        text = path.read_bytes()
+        settings = yaml.safe_load(text) or {}
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read --config {path}: {error}\nCheck the path and the YAML.") from error
     if not isinstance(settings, dict):
         raise UsageError(f"--config {path} holds no settings. Write one `key: value` per line.")
-    types = {field.name: field.type for field in fields(kind)}
+    keys = [key.value for key, _ in root.value] if (root := yaml.compose(text)) else []
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise UsageError(f"--config {path} sets {twice[0]} twice. Keep one.")
     flags = []
     for key, value in settings.items():
         if key not in types:
@@ -57,4 +77,4 @@ def _flag(key: str, value: Any, expected: Any) -> list[str]:
         return [f"--{key}", *map(str, value)]
     if isinstance(value, list):  # `data_split: [2, 4, 4]`
         value = ",".join(map(str, value))
-    return [f"--{key}={json.dumps(value) if isinstance(value, bool | dict) else value}"]
+    return [f"--{key}={json.dumps(value, default=str) if isinstance(value, bool | dict) else value}"]

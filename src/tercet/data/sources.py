@@ -1,5 +1,6 @@
 """Reads the rows of a file or a hub data set."""
 
+import gzip
 import hashlib
 import json
 import zlib
@@ -8,13 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
 from tercet.config.errors import UsageError, first_line
-from tercet.data.layouts import Example, read_row
+from tercet.data.layouts import Example, column_roles, read_row
 
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-OTHER_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".txt", ".xlsx"}
+OTHER_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".txt", ".xlsx", ".zip", ".xz", ".bz2", ".zst"}
 
 Rows = Iterator[tuple[str, Any]]
 """Each row with the words that lead a person to it."""
@@ -26,31 +25,31 @@ class Source:
     """A hub name, or a file's absolute path."""
     digest: str
     """A hash of the rows, whatever the file is called."""
-    columns: list[str]
+    columns: dict[str, bool]
+    """Whether each is part of the conversation."""
     train: list[Example]
     test: list[Example]
 
 
 def read_source(name: str) -> Source:
-    path = Path(name).expanduser()
-    columns: dict[str, None] = {}
+    columns: dict[str, bool] = {}
     examples: dict[str, list[Example]] = {"train": [], "test": []}
     digest = hashlib.sha256()
     for split, rows in read_splits(name).items():
         for place, row in rows:
             if example := read_row(row, place):
-                columns |= dict.fromkeys(row)
+                read = column_roles(row).values()
+                columns |= {key: key in read for key in row}
                 examples[split].append(example)
                 digest.update(ascii(row).encode())
     if not examples["train"]:
         raise UsageError(f"{name} has no rows. Give a file with at least one.")
-    return Source(str(path.resolve()) if path.exists() else name, digest.hexdigest(), list(columns), **examples)
+    return Source(str(Path(name).resolve()) if Path(name).exists() else name, digest.hexdigest(), columns, **examples)
 
 
 def read_splits(name: str, plain_text: bool = False) -> dict[str, Rows]:
     """`train`, and `test` if there is one. With `plain_text`, a .txt file is taken too, with a row per paragraph."""
-    path = Path(name).expanduser()
-    return {"train": _file_rows(path, plain_text)} if path.is_file() else _hub_rows(name)
+    return {"train": _file_rows(Path(name), plain_text)} if Path(name).is_file() else _hub_rows(name)
 
 
 def _file_rows(path: Path, plain_text: bool) -> Rows:
@@ -59,17 +58,20 @@ def _file_rows(path: Path, plain_text: bool) -> Rows:
     if kinds & OTHER_SUFFIXES and not plain_text:
         raise UsageError(f"{path} is not JSON. Save it as JSON or JSON Lines.")
     try:
-        with fsspec.open(str(path.resolve()), "rt", compression="infer", encoding="utf-8-sig", expand=False) as file:
+        with (gzip.open if ".gz" in kinds else open)(path, "rt", encoding="utf-8-sig") as file:
             text = file.read()
-    except (UnicodeDecodeError, OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"Cannot read {path}: {error}. Save it as JSON or JSON Lines, in UTF-8.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}, is not UTF-8. Save the file in UTF-8.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Check that it is whole.") from error
     if plain_text:
         yield from ((f"{path}, paragraph {n}", part) for n, part in enumerate(text.split("\n\n"), 1))
     elif text.lstrip().startswith("["):
         yield from ((f"{path}, row {n}", row) for n, row in enumerate(_json(text, path, 1), 1))
-    else:
-        lines = ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-        yield from ((f"{path}, row {n}", _json(line, path, n)) for n, line in lines)
+    else:  # files joined with `cat` keep their byte-order marks
+        lines = enumerate((line.lstrip("\ufeff") for line in text.split("\n")), 1)
+        yield from ((f"{path}, row {n}", _json(line, path, n)) for n, line in lines if line.strip())
 
 
 def _json(text: str, path: Path, line: int) -> Any:

@@ -11,6 +11,7 @@ from tercet.config.base import StepConfig
 from tercet.config.errors import UsageError
 from tercet.data.layouts import Example
 from tercet.data.sources import Source, read_source
+from tercet.runtime.log import printable
 from tercet.runtime.manifest import Share
 
 PAIR_WEIGHTS = [2.0, 4.0, 4.0]
@@ -45,7 +46,10 @@ def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
         note = f"{name}: {len(taken):,} of {len(source.train):,} rows"
         if share.end - share.start < 1:
             note += f" (--data_split {config.whole_split} gives this step all)"
-        selection.notes.append(("data", note + (f", {len(held_out):,} held out" if held_out else "")))
+        note += f", {len(held_out):,} held out" if held_out else ""
+        if others := [column for column, is_read in source.columns.items() if not is_read]:
+            note += f"; not shown to the model: {printable(', '.join(others))}"
+        selection.notes.append(("data", note))
         if steps := sorted({other.step for other in used if other.start < share.end and share.start < other.end}):
             overlap = f"this share of {name} overlaps what {' and '.join(steps)} trained on"
             selection.notes.append(("warning", f"{overlap}; give every step the same --data_split"))
@@ -58,6 +62,9 @@ def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
     for name in config.eval_data_path:
         source = _read(name, config, selection)
         selection.held_out += source.train + source.test
+    trained_on = {_hash("step", row) for row in selection.train} if config.eval_data_path else set()
+    if seen := sum(_hash("step", row) in trained_on for row in selection.held_out):
+        selection.notes.append(("warning", f"{seen:,} rows of --eval_data_path have a prompt that is also trained on"))
     return selection
 
 
@@ -65,7 +72,7 @@ def _read(name: str, config: StepConfig, selection: Selection) -> Source:
     source = read_source(name)
     selection.digests.append(source.digest)
     for column in NEEDED[config.number]:
-        if all(getattr(row, column) is None for row in source.train):
+        if all(getattr(row.up_to_last_answer(), column) is None for row in source.train):
             wanted = ", ".join(NEEDED[config.number]) + ("" if config.number == 2 else " (or messages)")
             raise UsageError(
                 f"{name} has no `{column}` in any row. Its columns are {', '.join(source.columns)}, "
@@ -76,7 +83,8 @@ def _read(name: str, config: StepConfig, selection: Selection) -> Source:
 
 def _share(config: StepConfig, source: Source, is_used: bool) -> Share:
     weights = config.split_weights()
-    if weights is None and any(row.rejected is not None for row in source.train) and (config.number < 3 or is_used):
+    is_pairs = 2 * sum(bool(row.rejected) for row in source.train) > len(source.train)
+    if weights is None and is_pairs and (config.number < 3 or is_used):
         weights = PAIR_WEIGHTS
     start, end = 0.0, 1.0
     if weights:

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from tercet.config.errors import UsageError, first_line
-from tercet.data.layouts import SPEAKER, Example, Message
+from tercet.data.layouts import Example, Message, speakers
 
 Prompt = str | list[Message]
 """A string goes to the model as it is written, and messages go through the chat template."""
@@ -75,10 +75,24 @@ class Template:
     def prompt(self, example: Example) -> Prompt:
         if isinstance(example.prompt, str) and self.prompt_format == "raw":
             return example.prompt
-        turns = example.turns
-        if self.system_prompt and turns[0]["role"] != "system":
+        turns = example.turns[:-1] if self._begun_answer(example) else example.turns
+        if self.system_prompt and all(turn["role"] != "system" for turn in turns[:1]):
             return [{"role": "system", "content": self.system_prompt}, *turns]
         return turns
+
+    def answer(self, example: Example, answer: str) -> str:
+        """A plain string that becomes a turn loses the space that joined it to `Assistant:`, but no indentation."""
+        if not isinstance(example.prompt, str) or self.prompt_format == "raw":
+            return answer
+        if begun := self._begun_answer(example):
+            return begun + answer
+        return answer if answer.startswith("  ") else answer.removeprefix(" ")
+
+    def _begun_answer(self, example: Example) -> str:
+        """The words after a plain prompt's last `Assistant:`, which its answer continues."""
+        if not isinstance(example.prompt, str) or example.turns[-1]["role"] != "assistant":
+            return ""
+        return example.prompt[speakers(example.prompt)[-1].end() :].lstrip()
 
     def prompt_text(self, prompt: Prompt) -> str:
         """What the model has seen when it starts to answer."""
@@ -134,7 +148,7 @@ class Template:
 def exchange_starts(prompt: Prompt) -> list[int]:
     """Where the user's turns begin, in characters of a string or turns of a list."""
     if isinstance(prompt, str):
-        return [match.start() for match in SPEAKER.finditer(prompt) if match[1] == "Human"] or [0]
+        return [match.start() for match in speakers(prompt) if match[1] == "Human"] or [0]
     return [index for index, turn in enumerate(prompt) if turn["role"] == "user"] or [0]
 
 

@@ -13,9 +13,11 @@ from tercet.data.template import Template
 
 
 def read_texts(name: str) -> list[str]:
-    """The `text` column, or else the first."""
+    """The `text` column, or the only one."""
     texts = []
     for place, row in read_splits(name, plain_text=True)["train"]:
+        if isinstance(row, dict) and len(row) > 1 and "text" not in row:
+            raise UsageError(f"{place} has the columns {', '.join(row)}. Name the one with the plain text `text`.")
         text = row.get("text", next(iter(row.values()), None)) if isinstance(row, dict) else row
         if text is not None and checked_text(text, place).strip():
             texts.append(text)

@@ -40,8 +40,6 @@ class Encoder:
         for example in examples:
             before = self.counts.copy()
             try:
-                if example.prompt is None:
-                    raise Dropped("no prompt")
                 rows.append(encode(self, example))
             except Dropped as reason:
                 self.counts = before  # a row that was cut and then dropped counts once
@@ -52,9 +50,10 @@ class Encoder:
 
     def demonstration(self, example: Example) -> Row:
         """Step 1: read where the next token is the assistant's."""
+        example = example.up_to_last_answer()
         if example.chosen is None:
             raise Dropped("no answer")
-        answer = self._answer(example, example.chosen)
+        answer = self.template.answer(example, example.chosen)
         _, (tokens, trained, prompt_length) = self._fit(
             example, lambda prompt: self._demonstration(prompt, answer), lambda encoded: len(encoded[0])
         )
@@ -72,7 +71,7 @@ class Encoder:
 
     def answer_pair(self, example: Example) -> Row:
         """DPO: both conversations as step 1 has them, each read on its last answer alone."""
-        answers = [self._answer(example, answer) for answer in _both_answers(example)]
+        answers = [self.template.answer(example, answer) for answer in _both_answers(example)]
         _, both = self._fit(
             example,
             lambda prompt: [self._demonstration(prompt, answer) for answer in answers],
@@ -91,20 +90,14 @@ class Encoder:
 
     def question(self, example: Example) -> Question:
         """Step 3: the tokens that step 1 puts before the answer."""
-        turns = self.template.prompt(example)
-        if isinstance(turns, list) and turns[-1]["role"] == "assistant":
-            example = replace(example, prompt=turns[:-1])
-        if not example.questions and not isinstance(turns, str):
-            raise Dropped("no user turn")
+        if not isinstance(self.template.prompt(example), str) and [t["role"] for t in example.turns[-1:]] == [
+            "assistant"
+        ]:
+            example = replace(example, prompt=example.turns[:-1])
         _, tokens = self._fit(example, self._prompt_tokens, len)
         if len(tokens) > self.limit:
             raise Dropped("last question too long")
         return Question(example, np.array(tokens, dtype=np.int32))
-
-    def _answer(self, example: Example, answer: str) -> str:
-        """A plain string that becomes a turn loses the space that joined it to `Assistant:`, but no indentation."""
-        becomes_turn = isinstance(example.prompt, str) and self.template.prompt_format == "chat"
-        return answer.removeprefix(" ") if becomes_turn and not answer.startswith("  ") else answer
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         return self.template.encode(self.template.prompt_text(prompt))
@@ -126,7 +119,7 @@ class Encoder:
 
     def _conversations(self, example: Example, answers: list[str]) -> tuple[Prompt, list[list[int]]]:
         def encode(prompt: Prompt) -> list[list[int]]:
-            texts = (self.template.whole_text(prompt, self._answer(example, answer)) for answer in answers)
+            texts = (self.template.whole_text(prompt, self.template.answer(example, answer)) for answer in answers)
             return [self.template.encode(text) for text in texts]
 
         return self._fit(example, encode, lambda whole: max(map(len, whole)))
@@ -153,6 +146,8 @@ class Encoder:
     ) -> tuple[Prompt, Encoded]:
         """Drops as few of the oldest exchanges as will make the encoding fit, or else all but the last."""
         whole = self.template.prompt(example)
+        if not isinstance(example.prompt, str) and not example.questions:
+            raise Dropped("no user turn")
         encoded, droppable = encode(whole), len(exchange_starts(whole)) - 1
         if length(encoded) <= self.limit or not droppable:
             return whole, encoded

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 from tercet.data.packing import PackedBatch
 
@@ -196,6 +197,12 @@ def _plain(
         return F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=options.scale, enable_gqa=q.shape[1] != k.shape[1]
         )
+    if q.requires_grad:  # the scores, of tokens x tokens, are too large to keep for the backward pass
+        return checkpoint(_by_scores, q, k, v, mask, options, use_reentrant=False, preserve_rng_state=False)
+    return _by_scores(q, k, v, mask, options)
+
+
+def _by_scores(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, options: Options) -> torch.Tensor:
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     scores = (q @ k.mT).float() * options.scale

@@ -7,7 +7,7 @@ from typing import Any
 from tercet.data.template import Template
 from tercet.models.packed import PackedModel, Policy
 from tercet.runtime import ranks
-from tercet.runtime.manifest import Manifest
+from tercet.runtime.manifest import Manifest, withdraw_manifest
 
 
 def stop_tokens(policy: Policy, template: Template) -> list[int]:
@@ -22,6 +22,7 @@ def export(model: PackedModel, template: Template, manifest: Manifest, folder: P
         return
     if isinstance(model, Policy):
         model.model.generation_config = _savable(model.model.generation_config, stop_tokens(model, template))
+    withdraw_manifest(folder)
     model.model.save_pretrained(folder)
     template.tokenizer.save_pretrained(folder)
     manifest.write(folder)

@@ -33,7 +33,11 @@ class Checkpoint:
 
     @property
     def context(self) -> int:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # past this, one long sequence changes the positions of all in a batch
+            return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+        return getattr(config, "max_position_embeddings", None) or sys.maxsize
 
     @property
     def has_score_head(self) -> bool:

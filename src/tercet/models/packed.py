@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -29,6 +30,11 @@ class PackedModel(torch.nn.Module):
         softcaps = getattr(self.text_config, "attn_logit_softcapping", None)
         self.stock_attention = "eager" if softcaps else model.config._attn_implementation
         self.set_packed(False)
+
+    @property
+    def backbone(self) -> Any:
+        """The model without its head. `base_model` misses it in some families."""
+        return next(child for child in self.model.children() if isinstance(child, transformers.PreTrainedModel))
 
     def set_packed(self, packed: bool) -> None:
         self.packed = packed
@@ -54,16 +60,14 @@ class PackedModel(torch.nn.Module):
     ) -> torch.Tensor:
         """[tokens, hidden], on the packed path."""
         # With a cache object of its own, transformers would build masks.
-        out = self.model.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
-        )
+        out = self.backbone(input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout)
         return out.last_hidden_state[0]
 
     def hidden(self, batch: PackedBatch) -> torch.Tensor:
         """[reads, hidden]"""
         if self.packed:
             return self.run_layers(batch.tokens, batch.positions, attention.Whole(batch))[batch.reads]
-        return run_padded(self.model.base_model, batch, "last_hidden_state")
+        return run_padded(self.backbone, batch, "last_hidden_state")
 
 
 def run_padded(model: Any, batch: PackedBatch, output: str) -> torch.Tensor:

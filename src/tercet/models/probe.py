@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from tercet.config.errors import first_line
 from tercet.data.packing import PackedBatch, Tokens, pack
 from tercet.models.attention import Unsupported, Whole
 from tercet.models.packed import PackedModel, Policy, run_padded
@@ -49,8 +50,10 @@ def _packed_fault(model: PackedModel, stock: torch.Tensor, batch: PackedBatch) -
         ours = model.run_layers(batch.tokens, batch.positions, Whole(batch, windows=windows))
     except Unsupported as error:
         return str(error)
+    except torch.OutOfMemoryError:
+        raise
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
-        return f"it cannot take packed rows ({type(error).__name__})"
+        return f"it cannot take packed rows ({first_line(error)})"
     config = model.text_config
     kinds = set(getattr(config, "layer_types", None) or ())
     if len(windows) != config.num_hidden_layers or kinds - {"full_attention", "sliding_attention"}:

@@ -8,6 +8,7 @@ replay of a CUDA graph.
 import itertools
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -24,14 +25,15 @@ STEPS_PER_LOOK = 16
 class Decoder:
     """Lives for one rollout, so that the cache's memory is free for training."""
 
-    def __init__(self, policy: Policy, sampling: Sampling, slots: int, longest_prompt: int, budget: int) -> None:
+    def __init__(
+        self, policy: Policy, sampling: Sampling, slots: int, longest_prompt: int, budget: int, capture: bool = True
+    ) -> None:
         self.policy, self.sampling, self.budget = policy, sampling, budget
         self.device = policy.model.device
         self.cache = Cache(slots, longest_prompt + sampling.max_tokens)
-        self.fixed_shapes = self.device.type == "cuda"
+        self.fixed_shapes = self.wants_graph = capture and self.device.type == "cuda"
         """Whether a step runs over every slot, in use or not, as a graph must."""
         self.graph: torch.cuda.CUDAGraph | None = None
-        self.capturable: bool | None = None if self.device.type == "cuda" else False
         self.stop_tokens = torch.tensor(sampling.stop_tokens, dtype=torch.long, device=self.device)
         self.query_bounds = torch.arange(slots + 1, dtype=torch.int32, device=self.device)
         self.key_bounds = self.query_bounds * self.cache.capacity
@@ -79,7 +81,8 @@ class Decoder:
         if not self.fixed_shapes:
             self._step(len(self.rows), int(self.positions[: len(self.rows)].max()) + 1)
             return
-        if self.capturable is None:
+        if self.wants_graph:
+            self.wants_graph = False
             self._capture()
         most_left = self.sampling.max_tokens - int(self.lengths[: len(self.rows)].min())
         for _ in range(min(STEPS_PER_LOOK, most_left)):
@@ -97,12 +100,15 @@ class Decoder:
                 self._step(self.cache.slots, self.cache.capacity)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        self.capturable = not any("called a synchronizing" in str(warning.message) for warning in caught)
-        if self.capturable:
-            self.graph = torch.cuda.CUDAGraph()
-            # NCCL's watchdog thread queries the device meanwhile, which the default mode takes for an error.
-            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            return
+        graph = torch.cuda.CUDAGraph()
+        # A capture that fails has run nothing, but leaves its own stream current; the outer block undoes that.
+        # NCCL's watchdog thread queries the device meanwhile, which the default mode takes for an error.
+        with suppress(RuntimeError), torch.cuda.stream(torch.cuda.current_stream()):
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
                 self._step(self.cache.slots, self.cache.capacity)
+            self.graph = graph
 
     def _step(self, rows: int, longest: int) -> None:
         positions, bounds = self.positions[:rows], (self.query_bounds[: rows + 1], self.key_bounds[: rows + 1])

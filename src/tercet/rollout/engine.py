@@ -1,10 +1,10 @@
 """The actor: one DeepSpeed hybrid engine whose weights both train and generate."""
 
-import io
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from tercet.data.packing import Tokens, pack
 from tercet.models.packed import Policy
 from tercet.models.probe import close
 from tercet.rollout.decoder import Decoder
-from tercet.rollout.sampling import Answers, Sampling
+from tercet.rollout.sampling import Answers, Sampling, sample
 from tercet.runtime import ranks
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.5
@@ -31,10 +31,13 @@ class HybridEngine(DeepSpeedHybridEngine):
     module: Policy
     fast = False
     """Whether Tercet's decoder generates, or DeepSpeed's own rollout."""
+    captured = False
+    """Whether the decoder's step runs as a CUDA graph."""
     cache_bytes_per_token = 0
 
     def __init__(self, **arguments: Any) -> None:
-        with redirect_stdout(io.StringIO()):  # it prints that the kernels, which we do not use, are missing
+        # The workspace serves only the injected kernels, and on a GPU making one would compile them all.
+        with mock.patch("deepspeed.runtime.hybrid_engine.WorkspaceOp"):
             super().__init__(**arguments)
 
     def populate_all_inference_policies(self) -> None:
@@ -57,6 +60,7 @@ class HybridEngine(DeepSpeedHybridEngine):
         rows = [(with_answer(p, a),) for p, a in zip(prompts, answers.tokens.cpu().numpy(), strict=True)]
         expected = self.module(pack(rows, self.device))
         self.cache_bytes_per_token = sum(tensor[0, 0].nbytes for tensor in decoder.cache.tensors())
+        self.captured = decoder.graph is not None
         self.fast = bool(ranks.smallest(close(answers.logprobs.flatten(), expected, self.module.model.dtype)))
         return self.fast
 
@@ -82,27 +86,27 @@ class HybridEngine(DeepSpeedHybridEngine):
         slot_bytes = (longest + sampling.max_tokens) * self.cache_bytes_per_token
         slot_bytes += SAMPLER_BYTES * self.module.text_config.vocab_size
         slots = max(1, min(len(prompts), int(CACHE_SHARE_OF_FREE_MEMORY * ranks.free_memory() / slot_bytes)))
-        return Decoder(self.module, sampling, slots, longest, budget).generate(prompts, keys)
+        return Decoder(self.module, sampling, slots, longest, budget, self.captured).generate(prompts, keys)
 
     def _with_deepspeed(
         self, prompts: Sequence[np.ndarray], keys: list[int], sampling: Sampling, budget: int
     ) -> Answers:
-        settings = SamplingConfig(sampling.max_tokens, self.module.temperature, sampling.top_p, sampling.top_k)
         # Its cache holds every row that it is given, so it is given a number that the budget can prefill.
         size = max(1, 4 * budget // (max(map(len, prompts)) + sampling.max_tokens))
+        tokenizer = SimpleNamespace(pad_token_id=sampling.stop_tokens[0], eos_token_id=sampling.stop_tokens[0])
+        # It would apply the rest of the checkpoint's settings, such as a repetition penalty.
+        plain = transformers.GenerationConfig(eos_token_id=sampling.stop_tokens, use_cache=True)
         parts = []
-        with self.module.stock() as model:
-            checkpoint_settings = model.generation_config
-            # DeepSpeed's rollout would apply the rest of the checkpoint's settings, such as a repetition penalty.
-            model.generation_config = transformers.GenerationConfig(eos_token_id=sampling.stop_tokens, use_cache=True)
-            tokenizer = SimpleNamespace(pad_token_id=sampling.stop_tokens[0], eos_token_id=sampling.stop_tokens[0])
-            rollout = HybridEngineRollout(SimpleNamespace(module=model), tokenizer)
-            torch.manual_seed(keys[0])  # the hybrid engine gave every rank the same random state
+        with self.module.stock() as model, mock.patch.object(model, "generation_config", plain):
             for start in range(0, len(prompts), size):
                 request = _left_padded(prompts[start : start + size], tokenizer.pad_token_id, self.device)
-                out = rollout.generate(request, settings).input_ids[:, request.prompt_ids.shape[1] :]
-                parts.append(torch.nn.functional.pad(out, (0, sampling.max_tokens - out.shape[1])))
-            model.generation_config = checkpoint_settings
+                width, own_keys = request.prompt_ids.shape[1], torch.tensor(keys[start : start + size])
+                draw = partial(_draw, own_keys.to(self.device) - width, self.module.temperature, sampling)
+                generate = partial(model.generate, logits_processor=[draw])
+                module = SimpleNamespace(config=model.config, generation_config=plain, generate=generate)
+                rollout = HybridEngineRollout(SimpleNamespace(module=module), tokenizer)
+                out = rollout.generate(request, SamplingConfig(sampling.max_tokens, temperature=0.0)).input_ids
+                parts.append(torch.nn.functional.pad(out[:, width:], (0, width + sampling.max_tokens - out.shape[1])))
         tokens = torch.cat(parts)
         stops = torch.isin(tokens, tokens.new_tensor(sampling.stop_tokens)).long()
         in_answer = stops.cumsum(1) - stops == 0
@@ -112,6 +116,14 @@ class HybridEngine(DeepSpeedHybridEngine):
 def with_answer(prompt: np.ndarray, answer: np.ndarray) -> Tokens:
     """A prompt and its answer, read before each of the answer's tokens."""
     return Tokens(np.concatenate([prompt, answer]), len(prompt) - 1 + np.arange(len(answer)))
+
+
+def _draw(
+    keys: torch.Tensor, temperature: float, sampling: Sampling, tokens: torch.Tensor, logits: torch.Tensor
+) -> torch.Tensor:
+    """Leaves greedy search the one token that our sampler draws, so that no answer depends on its batch or rank."""
+    drawn = sample((logits.float() / temperature).log_softmax(-1), keys + tokens.shape[1], sampling)
+    return torch.zeros_like(logits).scatter_(1, drawn[:, None], 1.0)
 
 
 def _left_padded(prompts: Sequence[np.ndarray], pad: int, device: torch.device) -> RolloutRequest:

@@ -1,6 +1,5 @@
 """Starts a DeepSpeed engine around a model."""
 
-import sys
 from typing import Any, TypeVar
 
 import torch
@@ -36,19 +35,23 @@ def start_engine(
         fused=True,
     )
     warmup = int(config.warmup_ratio * updates) if config.num_warmup_steps is None else config.num_warmup_steps
-    # Unless it is told to end at 0, the polynomial schedule refuses learning rates below 1e-7.
-    options = {"lr_end": -sys.float_info.min} if config.lr_scheduler_type == "polynomial" else {}
-    schedule = transformers.get_scheduler(config.lr_scheduler_type, optimizer, warmup, updates, options)
+    # The polynomial schedule divides by the learning rate, and by default refuses one below 1e-7.
+    schedule_name = config.lr_scheduler_type if optimization.learning_rate else "constant"
+    options = {"lr_end": 0.0} if schedule_name == "polynomial" else {}
+    schedule = transformers.get_scheduler(schedule_name, optimizer, warmup, updates, options)
+    stage = zero_stage(config, optimization)
     settings: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,  # required, but unused: a micro-batch is cut by its tokens
         "managed_gradient_accumulation": False,
         # Given 0, fp32 at stage 0 would not measure the norm either.
         "gradient_clipping": config.max_grad_norm or 1e30,
         "bf16": {"enabled": config.dtype == "bf16"},
-        "zero_optimization": {"stage": zero_stage(config, optimization), "reduce_bucket_size": _bucket(parameters)},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": _bucket(parameters)},
     }
+    if stage == 2:  # in bf16, the rounding of the sum would grow with the number of micro-batches
+        settings["data_types"] = {"grad_accum_dtype": "fp32"}
     # `deepspeed.initialize` only picks the class, and cannot be given a subclass.
-    return kind(
+    engine = kind(
         args=None,
         model=model,
         optimizer=optimizer,
@@ -56,6 +59,9 @@ def start_engine(
         config=settings,
         config_class=DeepSpeedConfig(settings),
     )
+    if stage == 0:  # in bf16 DeepSpeed has taken an empty step, which would shrink Adam's first updates
+        optimizer.state.clear()
+    return engine
 
 
 def _bucket(parameters: list[torch.nn.Parameter]) -> int:

@@ -43,6 +43,11 @@ class Manifest:
         partial.replace(folder / FILE_NAME)
 
 
+def withdraw_manifest(folder: Path) -> None:
+    """Before a model is written over, so that half of one never passes for finished."""
+    (folder / FILE_NAME).unlink(missing_ok=True)
+
+
 def read_manifest(folder: str | Path) -> Manifest | None:
     """None for a model that Tercet did not make."""
     path = Path(folder) / FILE_NAME

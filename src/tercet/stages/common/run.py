@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +17,8 @@ from tercet.data.layouts import Example
 from tercet.data.splits import Selection, select_rows
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder
-from tercet.models.loading import DTYPES, Checkpoint
+from tercet.models.loading import Checkpoint
+from tercet.models.memory import choose_budget, choose_dtype
 from tercet.models.packed import PackedModel
 from tercet.models.probe import choose_path
 from tercet.runtime import output, ranks
@@ -27,12 +29,8 @@ from tercet.runtime.manifest import Manifest
 Config = TypeVar("Config", bound=StepConfig)
 Encoded = TypeVar("Encoded")
 
-# Larger micro-batches than these are no faster.
-MAX_BUDGET = {"cpu": 2048, "cuda": 8192}
-# A layer keeps about this many numbers for the backward pass, per token and unit of hidden size.
-ACTIVATIONS = 34
-# Flags that a finished run's result does not depend on.
-INCIDENTAL = ("output_dir", "overwrite_output_dir", "max_tokens_per_micro_batch")
+# Flags that a finished run's result does not depend on. Of the inputs, the contents count and not the names.
+INCIDENTAL = re.compile(r"output_dir|_path$|micro_batch|tensorboard|checkpointing|zero_stage")
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ class Run(Generic[Config]):
         say_idle(config, config.idle_flags(ranks.count()))
         with ExitStack() as stack:
             if ranks.is_main():
-                stack.enter_context(output.claim(config))
+                stack.enter_context(output.claim(config, self.manifest.fingerprint))
             torch.manual_seed(config.seed)
             yield stack.enter_context(RunLog(self.folder, steps, config.enable_tensorboard))
         say("saved", str(self.folder))
@@ -96,6 +94,8 @@ class Run(Generic[Config]):
     def train(
         self, name: str, model: PackedModel, optimization: Optimization, updates: int, kind: type[Engine]
     ) -> Engine:
+        if (self.config.num_warmup_steps or 0) >= updates and self.config.lr_scheduler_type != "constant":
+            say("warning", f"the {name}'s {updates} updates end before --num_warmup_steps reaches the learning rate")
         if optimization.gradient_checkpointing:
             model.enable_checkpointing()
         engine = start_engine(kind, model, self.config, optimization, updates)
@@ -121,16 +121,16 @@ def _probe(name: str, model: PackedModel, role: str) -> None:
     say(name, f"{model.model.name_or_path}: {model.model.num_parameters() / 1e6:,.1f}M parameters, {role}, {path}")
 
 
-def prepare(config: Config, checkpoints: list[Checkpoint]) -> Run[Config]:
-    """The first checkpoint is the model that reads the data."""
-    earlier = [checkpoint.manifest for checkpoint in checkpoints if checkpoint.manifest]
+def prepare(config: Config, trained: list[Checkpoint], frozen: Checkpoint | None = None) -> Run[Config]:
+    """The first of the trained models is the one that reads the data."""
+    earlier = [checkpoint.manifest for checkpoint in (*trained, frozen) if checkpoint and checkpoint.manifest]
     shares = list(dict.fromkeys(share for manifest in earlier for share in manifest.shares))
     selection = select_rows(config, shares)
     ranks.start()
-    template = template_of(checkpoints[0], config, selection.train)
+    template = template_of(trained[0], config, selection.train)
     selection.notes.extend(_format_notes(config, template, selection.train))
-    config = _resolved(config, checkpoints, template)
-    settings = {key: value for key, value in asdict(config).items() if key not in INCIDENTAL}
+    config = _resolved(config, trained, template)
+    settings = {key: value for key, value in asdict(config).items() if not INCIDENTAL.search(key)}
     inputs = (
         settings,
         ranks.count(),
@@ -186,16 +186,11 @@ def _format_notes(config: StepConfig, template: Template, examples: list[Example
             yield "no effect", f"--chat_template_kwargs: the template has no variable {name}"
 
 
-def _resolved(config: Config, checkpoints: list[Checkpoint], template: Template) -> Config:
-    device = ranks.device().type
-    has_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = ("bf16" if ranks.smallest(has_bf16) else "fp32") if config.dtype == "auto" else config.dtype
-    shapes = [checkpoint.config.get_text_config() for checkpoint in checkpoints]
-    token_bytes = max(s.num_hidden_layers * s.hidden_size for s in shapes) * ACTIVATIONS * DTYPES[dtype].itemsize
-    fitting = max(1, ranks.smallest(ranks.total_memory()) // 4 // token_bytes // 256) * 256
+def _resolved(config: Config, trained: list[Checkpoint], template: Template) -> Config:
+    dtype = choose_dtype() if config.dtype == "auto" else config.dtype
     choices: dict[str, Any] = {
         "dtype": dtype,
-        "max_tokens_per_micro_batch": config.max_tokens_per_micro_batch or min(fitting, MAX_BUDGET[device]),
+        "max_tokens_per_micro_batch": config.max_tokens_per_micro_batch or choose_budget(trained, dtype),
         "prompt_format": template.prompt_format,
     }
     return replace(config, **choices)
@@ -203,5 +198,7 @@ def _resolved(config: Config, checkpoints: list[Checkpoint], template: Template)
 
 def _identity(path: Path) -> Any:
     """Changes when a file does, or the weights in a folder."""
+    if not path.exists():
+        return str(path)  # a hub name
     files = [path] if path.is_file() else sorted([*path.glob("*.safetensors"), *path.glob("*.bin")])
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

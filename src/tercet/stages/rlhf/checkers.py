@@ -7,16 +7,26 @@ from typing import Any
 TRUTH_COLUMNS = ("ground_truth", "answer", "solution")
 DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A minus that follows a word or a number is a hyphen or a subtraction.
-NUMBER = re.compile(rf"((?<![\w)])-)?({DIGITS})(?:/({DIGITS}))?")
+NUMBER = re.compile(rf"((?<![\w)])-)?({DIGITS})(?:/({DIGITS}))?", re.ASCII)
+# One number and nothing else, but for `x =` before it and a unit after it.
+LONE_NUMBER = re.compile(rf"(?:\w+ *= *)?{NUMBER.pattern}(?: +[a-zA-Z][a-zA-Z /]*(?:\^\{{?\d\}}?)?)?\.?", re.ASCII)
 BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
-LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
+SPELLINGS = (
+    (r"\\?[$%]|\\[!,]|\*\*|\^\{?\\circ\}?|\u00b0", ""),
+    (r"\{,\}", ","),
+    (r"\u2212", "-"),
+    (r"(?<=\d)(?=\\[dt]?frac)", " "),
+    (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"\1/\2"),
+    (r"\\(?:text|textbf|mathrm|mathbf)\{ *([^{}]*)\}", r" \1"),
+    (r"\\ ", " "),
+)
 MAX_DIGITS = 1000
 
 
 def numeric(prompts: list[str], answers: list[str], rows: list[dict[str, Any]]) -> list[float]:
-    truths = [final_number(_truth(row)) for row in rows]
+    truths = [final_number(_truth(row), in_prose=False) for row in rows]
     if None in truths:
-        raise ValueError("the ground truth holds no number")
+        raise ValueError("the ground truth is not one number; mend it, or use math_verify for expressions")
     return [float(final_number(answer) == truth) for answer, truth in zip(answers, truths, strict=True)]
 
 
@@ -30,24 +40,20 @@ def math_verify(prompts: list[str], answers: list[str], rows: list[dict[str, Any
     return [float(verify(truth, parse(answer))) for answer, truth in zip(answers, truths, strict=True)]
 
 
-def final_number(text: str) -> Fraction | None:
-    """The number in the last `\\boxed{}`, else the first after the last `####`, else the last in the text."""
-    text = text.rpartition("</think>")[2].replace("\u2212", "-").replace("{,}", ",")
-    text = re.sub(r"\\?\$|\\!", "", LATEX_FRACTION.sub(r"\1/\2", text))
-    if boxed := BOXED.findall(text):
-        found = NUMBER.findall(boxed[-1])[-1:]
-    else:
-        # Markdown headings also begin with ####, so only one that a number follows counts.
-        marked = [m.groups("") for part in text.split("####")[1:] if (m := NUMBER.fullmatch(_first_line(part)))]
-        found = (marked or NUMBER.findall(text))[-1:]
-    if not found or sum(map(len, found[0])) > MAX_DIGITS:
+def final_number(text: str, in_prose: bool = True) -> Fraction | None:
+    """The number in the last `\\boxed{}`, else one that stands alone after `####`, else the last in the prose."""
+    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    for pattern, plain in SPELLINGS:
+        text = re.sub(pattern, plain, text)
+    boxed = BOXED.findall(text)
+    marked = [part.strip().partition("\n")[0] for part in text.split("####")[1:]]
+    found = [m.groups("") for part in boxed[-1:] or marked or [text] if (m := LONE_NUMBER.fullmatch(part.strip()))]
+    if in_prose and not boxed:
+        found = found or NUMBER.findall(text)
+    if not found or sum(map(len, found[-1])) > MAX_DIGITS:
         return None
-    sign, above, below = (part.replace(",", "") for part in found[0])
+    sign, above, below = (part.replace(",", "") for part in found[-1])
     return Fraction(sign + above) / Fraction(below or 1) if Fraction(below or 1) else None
-
-
-def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0].strip().rstrip(".")
 
 
 def _truth(row: dict[str, Any]) -> str:

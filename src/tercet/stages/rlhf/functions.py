@@ -4,8 +4,8 @@ import importlib.util
 import math
 import sys
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +39,20 @@ class RewardFunction:
             scores += part
         return torch.tensor(scores, device=ranks.device())
 
+    def check_rows(self, examples: list[Example]) -> None:
+        """A built-in checker tries every row, so that a bad ground truth cannot stop the run midway."""
+        if self.name in BUILT_IN:
+            self.score([replace(example, chosen="") for example in examples])
+
     def _checked(self, examples: list[Example]) -> list[float]:
         where = examples[0].place if len(examples) == 1 else f"the {len(examples)} answers from {examples[0].place} on"
         prompts, answers = [e.last_question for e in examples], [e.chosen or "" for e in examples]
         try:
-            scores = list(self.function(prompts, answers, [dict(example.row) for example in examples]))
-        except Exception as error:
+            returned = self.function(prompts, answers, [dict(example.row) for example in examples])
+            if isinstance(returned, Mapping | Set | str):
+                raise TypeError(f"it returned a {type(returned).__name__}, not a list")
+            scores = list(returned)
+        except (Exception, SystemExit) as error:
             for example in examples if len(examples) > 1 else ():
                 self._checked([example])  # names the row, if one alone is to blame
             raise UsageError(f"The reward function {self.name} failed on {where}: {_described(error)}.") from error
@@ -88,6 +96,6 @@ def _is_number(score: Any) -> bool:
         return False
 
 
-def _described(error: Exception) -> str:
+def _described(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {first_line(error)} ({Path(frame.filename).name}, line {frame.lineno})"

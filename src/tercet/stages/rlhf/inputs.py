@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from tercet.config.errors import UsageError
 from tercet.config.rlhf import RlhfConfig
 from tercet.data.text import read_texts
+from tercet.data.tokens import Question
 from tercet.models.loading import Checkpoint, open_checkpoint
+from tercet.runtime.log import say
 from tercet.stages.rlhf.algorithm import resolve
 from tercet.stages.rlhf.functions import RewardFunction, load_function
 from tercet.stages.rlhf.reward_model import label_index
@@ -21,13 +23,19 @@ class Inputs:
     plain_text: list[str]
 
     @property
-    def checkpoints(self) -> list[Checkpoint]:
-        return [checkpoint for checkpoint in (self.actor, self.reward, self.critic) if checkpoint]
+    def trained(self) -> list[Checkpoint]:
+        return [self.actor, self.critic] if self.critic else [self.actor]
 
     @property
     def context(self) -> int:
         """Of the models that read the actor's tokens."""
-        return min(self.actor.context, (self.critic or self.actor).context)
+        return min(checkpoint.context for checkpoint in self.trained)
+
+    def check_rows(self, questions: list[Question], held_out: list[Question]) -> None:
+        for function in self.functions:
+            function.check_rows([question.example for question in questions + held_out])
+        if self.judge:
+            self.judge.check_rows([question.example for question in held_out])
 
 
 def open_inputs(config: RlhfConfig) -> Inputs:
@@ -44,6 +52,7 @@ def open_inputs(config: RlhfConfig) -> Inputs:
     if (name := config.unsupervised_dataset_name) and config.unsup_coef:
         subset = config.unsupervised_dataset_config_name
         plain_text = read_texts(f"{name}:{subset}" if subset else name)
+        say("text", f"{name}: {len(plain_text):,} texts for the language-model loss, at weight {config.unsup_coef:g}")
     return Inputs(actor, reward, critic, functions, judge, plain_text)
 
 

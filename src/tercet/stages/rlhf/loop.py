@@ -17,12 +17,14 @@ from tercet.stages.rlhf.update import learn
 
 
 def run(config: RlhfConfig) -> None:
+    ranks.start()  # first, since a reward function may put a model on the current GPU as it is imported
     inputs = open_inputs(config)
-    run = prepare(config.fitted_to(inputs.context), inputs.checkpoints)
+    run = prepare(config.fitted_to(inputs.context), inputs.trained, inputs.reward)
     if run.is_finished():
         return
     config = run.config
     questions, held_out = run.encode(Encoder.question, config.max_prompt_seq_len, "--max_prompt_seq_len")
+    inputs.check_rows(questions, held_out)
     prompts, rollouts = plan_rollouts(config, len(questions))
 
     with run.started(rollouts) as log:

@@ -20,7 +20,7 @@ from tercet.rollout.engine import HybridEngine
 from tercet.rollout.sampling import Sampling
 from tercet.runtime import ranks
 from tercet.runtime.log import say
-from tercet.runtime.output import remove_other_roles
+from tercet.runtime.manifest import withdraw_manifest
 from tercet.stages.common.run import Run, freeze
 from tercet.stages.rlhf.actor import Actor
 from tercet.stages.rlhf.algorithm import Algorithm, announce, resolve
@@ -85,6 +85,8 @@ def save_roles(run: Run[RlhfConfig], roles: Roles) -> None:
     manifest, policy = run.manifest, roles.actor.engine.module
     if model := roles.rewards.model:
         manifest = replace(manifest, reward_mean=model.mean, reward_std=model.std)
+    if ranks.is_main():
+        withdraw_manifest(run.folder)
     export(policy, run.template, manifest, run.folder / "actor")
     if roles.ema:
         roles.ema.overwrite_model()
@@ -94,7 +96,6 @@ def save_roles(run: Run[RlhfConfig], roles: Roles) -> None:
         of_critic = replace(manifest, reward_mean=scorer.offset, reward_std=1.0)
         export(scorer, roles.critic.template, of_critic, run.folder / "critic")
     if ranks.is_main():
-        remove_other_roles(run.folder, manifest.fingerprint)
         manifest.write(run.folder)
 
 
@@ -117,7 +118,9 @@ def _start_actor(run: Run[RlhfConfig], checkpoint: Checkpoint, updates: int) -> 
     engine = run.train("actor", policy, config.optimization("actor"), updates, HybridEngine)
     if config.rollout_backend != "deepspeed" and not engine.use_decoder() and config.rollout_backend == "fast":
         raise UsageError(f"{checkpoint.path} fails the parity probe of --rollout_backend fast. Use auto or deepspeed.")
-    say("rollout", "Tercet's decoder" if engine.fast else "DeepSpeed's HybridEngineRollout")
+    graph = ", as a CUDA graph" if engine.captured else ", which this model keeps out of a CUDA graph"
+    decoder = "Tercet's decoder" + (graph if ranks.device().type == "cuda" else "")
+    say("rollout", decoder if engine.fast else "DeepSpeed's HybridEngineRollout")
     assert config.max_answer_seq_len
     sampling = Sampling(config.max_answer_seq_len, stop_tokens(policy, run.template), config.top_k, config.top_p)
     return Actor(engine, run.template, sampling, run.budget)
