@@ -24,6 +24,9 @@ SHAPES = {
     "tiny": _llama(4096, 64, 128, 2, 4, 2),
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
     "llama-3.2-1b": _llama(128256, 2048, 8192, 16, 32, 8),
+    "llama-3.1-8b": _llama(128256, 4096, 14336, 32, 32, 8) | {"tie_word_embeddings": False},
+    "llama-3.1-70b": _llama(128256, 8192, 28672, 80, 64, 8) | {"tie_word_embeddings": False},
+    "qwen2.5-1.5b": _llama(151936, 1536, 8960, 28, 12, 2) | {"model_type": "qwen2"},
     "qwen2.5-0.5b": _llama(151936, 896, 4864, 24, 14, 2) | {"model_type": "qwen2"},
     "opt-1.3b": OPT | {"hidden_size": 2048, "ffn_dim": 8192, "num_attention_heads": 32},
     "opt-350m": OPT

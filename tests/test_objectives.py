@@ -9,7 +9,7 @@ import transformers
 
 from tercet.algorithms.advantages import ADVANTAGES
 from tercet.algorithms.losses import LOSSES
-from tercet.stages.rlhf.ema import Ema
+from tercet.runtime.ema import Ema
 from tercet.tools import reviews
 
 WARM = f"{tiny.REWARDS}:warm"
@@ -80,10 +80,7 @@ def test_every_loss_obeys_the_weights_and_ignores_the_split_over_micro_batches_a
         batch = {"per_device_generation_batch_size": rows, "per_device_training_batch_size": rows}
         return cases[name] | batch | {"output_dir": tmp_path / folder / name}
 
-    commands = [["rlhf", *tiny.as_flags(sized(name, 3, "two")), "--max_tokens_per_micro_batch=64"] for name in cases]
-    two_ranks = [tiny.BIN / "torchrun", *tiny.rendezvous(), "--nproc_per_node=2", "tests/many_runs.py"]
-    result = tiny.shell([*two_ranks, json.dumps(commands)])
-    assert result.returncode == 0, result.stderr
+    tiny.on_two_ranks([("rlhf", sized(name, 3, "two") | {"max_tokens_per_micro_batch": 64}) for name in cases])
     for name in cases:
         tiny.run("rlhf", **sized(name, 6, "one"))
         tiny.assert_same_run(tmp_path / "two" / name, tmp_path / "one" / name)
@@ -164,7 +161,7 @@ def test_the_ema_is_kept_in_fp32():
     model.weight.data.fill_(1.25)
     for _ in range(1000):
         ema.update()
-    assert ema.averages[0].item() == pytest.approx(1.25 - 0.25 * 0.992**1000, abs=1e-5)
+    assert ema.slices["weight"].item() == pytest.approx(1.25 - 0.25 * 0.992**1000, abs=1e-5)
 
 
 def test_the_ema_is_exported_and_does_not_outlive_its_run(world, flags, tmp_path):

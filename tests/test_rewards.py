@@ -64,9 +64,8 @@ def test_an_encoder_scores_a_text_pair_by_the_chosen_label(flags, tmp_path, caps
         tiny.run("rlhf", **settings)
     assert "BAD, GOOD. Choose one with --reward_label" in capsys.readouterr().err
     with tiny.ppo(**settings, reward_label="GOOD") as (roles, _):
-        before = roles.rewards.model.cut_inputs
         scores = roles.rewards.model.score(EXAMPLES)
-        assert roles.rewards.model.cut_inputs == before + 1
+        assert roles.rewards.model.cut_inputs == 1
     for example, question, score in zip(EXAMPLES, ["How was it?", "And the zoo?", "Why?"], scores, strict=True):
         inputs = tokenizer([question], [example.chosen], truncation=True, max_length=32, return_tensors="pt")
         torch.testing.assert_close(score, model(**inputs).logits[0, 1])

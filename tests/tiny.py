@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import tokenizers
 import torch
@@ -24,9 +25,9 @@ from tercet.data.packing import Tokens
 from tercet.data.tokens import Encoder
 from tercet.models.loading import load_policy, open_checkpoint
 from tercet.models.probe import choose_path
-from tercet.stages.common.run import prepare
+from tercet.stages.common.prepare import prepare
 from tercet.stages.rlhf.inputs import open_inputs
-from tercet.stages.rlhf.roles import start_roles
+from tercet.stages.rlhf.roles import plan_roles, start_roles
 from tercet.tools import reviews
 
 ROOT = Path(__file__).parents[1]
@@ -136,10 +137,14 @@ def run(step, **settings):
     return read_rows(Path(settings["output_dir"]) / "metrics.jsonl")
 
 
-def rendezvous():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return ["--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
+        return probe.getsockname()[1]
+
+
+def rendezvous():
+    return ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
 
 
 def launch(launcher, step, **settings):
@@ -156,9 +161,20 @@ def launch(launcher, step, **settings):
     return shell([*command, *as_flags(settings)], cwd=ROOT / "training" / FOLDERS[step])
 
 
-def shell(command, cwd=ROOT):
+def spawn(command, cwd=ROOT):
     inherited = {key: value for key, value in os.environ.items() if key not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
-    return subprocess.run(command, cwd=cwd, env=inherited, capture_output=True, text=True, timeout=300, check=False)
+    return subprocess.Popen(command, cwd=cwd, env=inherited, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def shell(command, cwd=ROOT):
+    process = spawn(command, cwd)
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    except subprocess.TimeoutExpired:
+        for each in (*psutil.Process(process.pid).children(recursive=True), process):
+            each.kill()
+        raise
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
 @contextmanager
@@ -166,8 +182,9 @@ def ppo(**settings):
     """Step 3's models and prompts as they are before the first rollout."""
     config = parse(RlhfConfig, as_flags(settings), "tercet rlhf")
     inputs = open_inputs(config)
-    run = prepare(config.fitted_to(128), inputs.trained, inputs.reward)
+    run = prepare(config.fitted_to(128), inputs.roles(config))
     questions, _ = run.encode(Encoder.question, run.config.max_prompt_seq_len, "--max_prompt_seq_len")
+    plan_roles(run, inputs, 10)
     with run.started(10):
         yield start_roles(run, inputs, questions, 10), questions
 
@@ -185,3 +202,32 @@ def assert_same_run(folder, expected_folder):
     for file in sorted(expected_folder.rglob("model.safetensors")):
         ours = weights(folder / file.parent.relative_to(expected_folder))
         torch.testing.assert_close(ours, weights(file.parent), atol=2e-4, rtol=0)
+
+
+def on_two_ranks(runs):
+    """Runs pairs of a step and its settings, one after another."""
+    commands = json.dumps([[step, *as_flags(settings)] for step, settings in runs])
+    result = shell([BIN / "torchrun", *rendezvous(), "--nproc_per_node=2", "tests/many_runs.py", commands])
+    assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-6000:]
+    return result
+
+
+def strict_zero3(folder):
+    """Settings under which ZeRO-3 keeps no weight whole. By default it keeps all of a tiny model's, hiding faults."""
+    names = "max_reuse_distance", "max_live_parameters", "prefetch_bucket_size", "param_persistence_threshold"
+    (folder / "zero3.json").write_text(json.dumps({"zero_optimization": {f"stage3_{name}": 0 for name in names}}))
+    return folder / "zero3.json"
+
+
+def for_each_model(step, **settings):
+    """In step 3, the settings for both the actor and the critic."""
+    return {
+        prefix + key: value
+        for key, value in settings.items()
+        for prefix in [[""], ["actor_", "critic_"]][step == "rlhf"]
+    }
+
+
+def batch(step, rows):
+    names = ["generation", "training"] if step == "rlhf" else ["train"]
+    return {f"per_device_{name}_batch_size": rows for name in names}

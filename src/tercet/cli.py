@@ -6,9 +6,10 @@ import logging
 import os
 import sys
 import time
+import warnings
 
 from tercet.config.demo import DemoConfig
-from tercet.config.errors import RunError, UsageError
+from tercet.config.errors import NothingToDo, RankError, RunError, UsageError
 from tercet.config.parse import parse
 from tercet.config.rlhf import RlhfConfig
 from tercet.config.supervised import DpoConfig, RewardConfig, SftConfig
@@ -35,8 +36,10 @@ def main(arguments: list[str] | None = None) -> None:
     first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         _dispatch(arguments, first_on_node)
+    except NothingToDo:
+        pass
     except RunError as error:
-        time.sleep(0 if first_on_node else GRACE_SECONDS)
+        time.sleep(0 if first_on_node or isinstance(error, RankError) else GRACE_SECONDS)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except SystemExit as stop:  # tyro has printed the help, or what is wrong with the flags
@@ -63,6 +66,9 @@ def _dispatch(arguments: list[str], speak: bool) -> None:
 def _quieten_libraries() -> None:
     # A filter, since DeepSpeed sets its logger's level, and logs, while it is being imported.
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
+    )  # as DeepSpeed calls it
     import transformers
 
     transformers.logging.set_verbosity_error()

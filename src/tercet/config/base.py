@@ -2,12 +2,13 @@
 
 import json
 import math
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal, Self
 
 from tercet.config.errors import UsageError
 
-ZeroStage = Literal["auto", 0, 1, 2]
+ZeroStage = Literal["auto", 0, 1, 2, 3]
+LORA_RATE_FACTOR = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +19,17 @@ class Optimization:
     weight_decay: float
     zero_stage: ZeroStage
     gradient_checkpointing: bool
+    lora_dim: int
+    lora_alpha: int
+    lora_module_name: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepConfig:
     name: ClassVar[str]
     number: ClassVar[int]
+    default_rates: ClassVar[dict[str, float]]
+    """For each trained model, by the prefix of its flags, the learning rate without LoRA."""
 
     data_path: tuple[str, ...]
     """JSON or JSON Lines files, or names of data sets on the Hugging Face hub."""
@@ -44,6 +50,14 @@ class StepConfig:
     """Replace a finished run in the output folder."""
     enable_tensorboard: bool = True
     """Write TensorBoard events beside metrics.jsonl."""
+    save_interval: int = 0
+    """Save a checkpoint every so many steps."""
+    save_minutes: float = 15.0
+    """Save a checkpoint whenever this long has passed since the last; 0 never."""
+    save_total_limit: int = 2
+    """Checkpoints to keep."""
+    dry_run: bool = False
+    """Check everything and print the plan, but load no weights."""
 
     num_train_epochs: int = 1
     """Passes over the training rows."""
@@ -70,10 +84,14 @@ class StepConfig:
     seed: int = 1234
     """Seeds the order of rows, new heads and sampling. It has no part in --data_split."""
 
-    dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto is bf16 on a GPU that has it, else fp32."""
     max_tokens_per_micro_batch: int | None = None
     """Tokens in one forward pass. It changes memory and speed, never the result. Unset, it fits the device."""
+    offload: bool = False
+    """Keep the optimizer's state in CPU memory, and under ZeRO-3 the weights too."""
+    deepspeed_config: str | None = None
+    """A JSON file of DeepSpeed settings, merged over Tercet's."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -89,6 +107,10 @@ class StepConfig:
         self.require_between(0, 2**32 - 1, "seed")
         self.require_between(0, 1, "warmup_ratio")
         self.require_between(0, 0.999999, "adam_beta1", "adam_beta2")
+        self.require_between(0, math.inf, "save_interval", "save_minutes")
+        self.require_positive("save_total_limit", *(f"{prefix}lora_alpha" for prefix in self.default_rates))
+        for name in ("learning_rate", "weight_decay", "lora_dim"):
+            self.require_between(0, math.inf, *(prefix + name for prefix in self.default_rates))
         self.split_weights()
         self.template_variables()
 
@@ -147,9 +169,33 @@ class StepConfig:
         """Files, apart from the data and the models, on which the result depends."""
         return []
 
+    @property
+    def longest_row(self) -> int:
+        """The tokens of the longest row that the limits allow. A micro-batch holds at least one row."""
+        raise NotImplementedError
+
+    def global_batch(self, ranks: int) -> list[int]:
+        """The sizes, over all ranks, that a run keeps from one try to the next."""
+        raise NotImplementedError
+
+    def optimization(self, prefix: str) -> Optimization:
+        return Optimization(**{field.name: getattr(self, prefix + field.name) for field in fields(Optimization)})
+
+    def with_rates(self, prefixes: list[str]) -> Self:
+        """With the learning rates of these models resolved."""
+        rates: dict[str, Any] = {
+            f"{prefix}learning_rate": round(rate * (LORA_RATE_FACTOR if self.optimization(prefix).lora_dim else 1), 12)
+            for prefix, rate in self.default_rates.items()
+            if prefix in prefixes
+        }
+        return replace(self, **{name: rate for name, rate in rates.items() if getattr(self, name) is None})
+
     def idle_flags(self, ranks: int) -> dict[str, str]:
         """Flags that others make pointless, with the reason."""
-        idle = {}
+        idle: dict[str, str] = {}
+        for prefix in self.default_rates:
+            if not self.optimization(prefix).lora_dim:
+                idle |= dict.fromkeys((f"{prefix}lora_alpha", f"{prefix}lora_module_name"), f"--{prefix}lora_dim is 0")
         if self.max_steps is not None:
             idle["num_train_epochs"] = "--max_steps sets the length of the run"
         if self.num_warmup_steps is not None:
@@ -163,4 +209,4 @@ class StepConfig:
         return step == steps or bool(self.eval_interval and step % self.eval_interval == 0)
 
     def is_set(self, name: str) -> bool:
-        return getattr(self, name) != getattr(type(self), name)
+        return getattr(self, name) != getattr(type(self), name, None)

@@ -14,7 +14,7 @@ import yaml
 from tercet.config.errors import UsageError
 
 Config = TypeVar("Config")
-PATH_FLAGS = ("_path", "_dir", "_fn", "_dataset_name")
+PATH_FLAGS = ("_path", "_dir", "_fn", "_dataset_name", "deepspeed_config")
 
 
 def parse(kind: type[Config], arguments: list[str], program: str, speak: bool = True) -> Config:

@@ -1,11 +1,11 @@
 """The flags of step 3, and what follows from them."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
-from tercet.config.base import Optimization, ZeroStage
+from tercet.config.base import ZeroStage
 from tercet.config.errors import UsageError
 from tercet.config.objective import ObjectiveConfig
 
@@ -26,6 +26,7 @@ class RlhfConfig(ObjectiveConfig):
 
     name = "rlhf"
     number = 3
+    default_rates: ClassVar = {"actor_": 1e-6, "critic_": 5e-6}
 
     output_dir: str = "output/rlhf"
     """Where actor/, critic/, the metrics and the resolved flags go."""
@@ -58,22 +59,38 @@ class RlhfConfig(ObjectiveConfig):
     recompute_old_log_prob: Literal["auto", "true", "false"] = "auto"
     """Whether a pass stores the old log-probs. auto skips it when a rollout feeds one update."""
 
-    actor_learning_rate: float = 1e-6
-    """The actor's peak learning rate."""
-    critic_learning_rate: float = 5e-6
-    """The critic's peak learning rate."""
+    actor_learning_rate: float | None = None
+    """The actor's peak learning rate. Unset, 1e-6, or 1e-5 under LoRA."""
+    critic_learning_rate: float | None = None
+    """The critic's peak learning rate. Unset, 5e-6, or 5e-5 under LoRA."""
     actor_weight_decay: float = 0.0
     """AdamW's decay of the actor's matrices."""
     critic_weight_decay: float = 0.0
     """AdamW's decay of the critic's matrices."""
     actor_zero_stage: ZeroStage = "auto"
-    """auto is 0 for fp32 on one rank, else 2."""
+    """auto is the first that fits of 0 (for fp32 on one rank), 2 and 3."""
     critic_zero_stage: ZeroStage = "auto"
-    """auto is 0 for fp32 on one rank, else 2."""
+    """auto is the first that fits of 0 (for fp32 on one rank), 2 and 3."""
     actor_gradient_checkpointing: bool = False
     """Recompute the actor's layers in the backward pass, to save memory."""
     critic_gradient_checkpointing: bool = False
     """Recompute the critic's layers in the backward pass, to save memory."""
+    actor_lora_dim: int = 0
+    """The rank of the actor's LoRA; 0 trains all weights. With LoRA, the actor's backbone is also the reference."""
+    critic_lora_dim: int = 0
+    """The rank of the critic's LoRA. If the critic starts from the reward model, its backbone then serves both."""
+    actor_lora_alpha: int = 32
+    """LoRA's change is scaled by this over its rank."""
+    critic_lora_alpha: int = 32
+    """LoRA's change is scaled by this over its rank."""
+    actor_lora_module_name: str = ""
+    """LoRA adapts the linear layers whose names hold this text. Empty, all of them."""
+    critic_lora_module_name: str = ""
+    """LoRA adapts the linear layers whose names hold this text. Empty, all of them."""
+    offload_reference_model: bool = False
+    """Keep the reference's weights in CPU memory, and fetch them a layer at a time."""
+    offload_reward_model: bool = False
+    """Keep the reward model's weights in CPU memory, and fetch them a layer at a time."""
     critic_warmup_steps: int | None = None
     """Rollouts that train the critic alone. Unset, none; for a zero head, a tenth of the run, up to 20."""
     enable_ema: bool = False
@@ -87,8 +104,7 @@ class RlhfConfig(ObjectiveConfig):
         self.require_positive("per_device_generation_batch_size", "generation_batches", "num_samples_per_prompt")
         self.require_positive("per_device_training_batch_size", "ppo_epochs")
         self.require_between(0, 1, "top_p", "ema_decay")
-        self.require_between(0, math.inf, "top_k", "actor_weight_decay", "critic_weight_decay")
-        self.require_between(0, math.inf, "actor_learning_rate", "critic_learning_rate", "critic_warmup_steps")
+        self.require_between(0, math.inf, "top_k", "critic_warmup_steps")
         if self.recompute_old_log_prob == "false" and self.ppo_epochs > 1:
             raise UsageError(
                 f"--recompute_old_log_prob false is a shortcut for one epoch, but --ppo_epochs is {self.ppo_epochs}: "
@@ -101,8 +117,12 @@ class RlhfConfig(ObjectiveConfig):
         paths = self.actor_model_name_or_path, self.reward_path, self.critic_model_name_or_path
         return [path for path in paths if path]
 
-    def optimization(self, role: Literal["actor", "critic"]) -> Optimization:
-        return Optimization(**{field.name: getattr(self, f"{role}_{field.name}") for field in fields(Optimization)})
+    @property
+    def longest_row(self) -> int:
+        return (self.max_prompt_seq_len or DEFAULT_LENGTH) + (self.max_answer_seq_len or DEFAULT_LENGTH)
+
+    def global_batch(self, ranks: int) -> list[int]:
+        return [self.rollout_size(ranks), self.minibatch_size(ranks)]
 
     def minibatch_size(self, ranks: int) -> int:
         return self.per_device_training_batch_size * self.gradient_accumulation_steps * ranks

@@ -11,8 +11,8 @@ def shuffled_passes(rows: int, seed: int) -> Iterator[int]:
         yield from np.random.default_rng([seed, epoch]).permutation(rows).tolist()
 
 
-def batches(rows: int, size: int, seed: int, total: int) -> Iterator[list[int]]:
-    """Indices of `total` rows, `size` at a time."""
-    stream = itertools.islice(shuffled_passes(rows, seed), total)
+def batches(rows: int, size: int, seed: int, total: int, start: int = 0) -> Iterator[list[int]]:
+    """Indices of `total` rows, `size` at a time, but for the first `start`."""
+    stream = itertools.islice(shuffled_passes(rows, seed), start, total)
     while batch := list(itertools.islice(stream, size)):
         yield batch

@@ -3,23 +3,26 @@
 import copy
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import safetensors
 import torch
 import transformers
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from tercet.config.errors import UsageError, first_line
 from tercet.models.classifier import PairClassifier
 from tercet.models.linear import speed_up
 from tercet.models.packed import Policy, Scorer
-from tercet.runtime import ranks
+from tercet.runtime import ranks, shards
 from tercet.runtime.manifest import Manifest, read_manifest
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TRAINING_NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter")
 NEW_PAD_TOKEN = "<|tercet_pad|>"
 
@@ -46,9 +49,7 @@ class Checkpoint:
     @cached_property
     def is_decoder_scorer(self) -> bool:
         """Whether, as a classifier, it is a decoder under a linear head that reads the last token."""
-        with torch.device("meta"):
-            skeleton = transformers.AutoModelForSequenceClassification.from_config(copy.deepcopy(self.config))
-        return hasattr(skeleton, "score") and self.tokenizer.eos_token is not None
+        return hasattr(skeleton(self, is_scorer=True), "score") and self.tokenizer.eos_token is not None
 
     def require_language_model(self) -> None:
         is_causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -94,24 +95,42 @@ def open_checkpoint(path: str) -> Checkpoint:
     return Checkpoint(path, config, tokenizer, read_manifest(path))
 
 
+def skeleton(checkpoint: Checkpoint, is_scorer: bool) -> Any:
+    """The model's layers and shapes, without weights."""
+    auto = transformers.AutoModelForSequenceClassification if is_scorer else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        model = auto.from_config(copy.deepcopy(checkpoint.config))
+    return model
+
+
+@contextmanager
+def sharding(settings: dict[str, Any]) -> Iterator[None]:
+    """If the settings say ZeRO-3, transformers cuts each layer up as it makes it, so no device holds them all."""
+    announced = HfDeepSpeedConfig(settings)  # global to the process, for as long as this name holds it
+    try:
+        yield
+    finally:
+        del announced
+        unset_hf_deepspeed_config()
+
+
 def load_policy(checkpoint: Checkpoint, dtype: str, temperature: float = 1.0) -> Policy:
     model = _load(transformers.AutoModelForCausalLM, checkpoint, copy.deepcopy(checkpoint.config), dtype, set())
     return Policy(model, temperature)
 
 
-def load_scorer(
-    checkpoint: Checkpoint, dtype: str, new_head: Literal["random", "zero"] = "random", label: int = 0
-) -> Scorer:
-    """Keeps the checkpoint's score head if it has one."""
+def load_scorer(checkpoint: Checkpoint, dtype: str, head_seed: int | None = None, label: int = 0) -> Scorer:
+    """Keeps the checkpoint's score head if it has one. A new head is random given a seed, else zero."""
     config = copy.deepcopy(checkpoint.config)
     new = set() if checkpoint.has_score_head else {"score.weight"}
     if new:
         config.num_labels = 1
     model = _load(transformers.AutoModelForSequenceClassification, checkpoint, config, dtype, new)
     if new:
-        head = model.score.weight
-        std = (head.shape[1] + 1) ** -0.5 if new_head == "random" else 0.0
-        head.data.copy_(torch.randn(head.shape) * std)
+        head = torch.zeros(shards.shape(model.score.weight))
+        if head_seed is not None:
+            head.normal_(std=(head.shape[1] + 1) ** -0.5, generator=torch.Generator().manual_seed(head_seed))
+        shards.overwrite(model.score.weight, head)
     return Scorer(model, label)
 
 
@@ -129,8 +148,11 @@ def give_pad_token(scorer: Scorer, tokenizer: Any, last_tokens: set[int], vocabu
     pad = next((token for token in candidates if token is not None and token not in last_tokens), None)
     name = NEW_PAD_TOKEN if pad is None else tokenizer.convert_ids_to_tokens(pad)
     tokenizer.add_special_tokens({"pad_token": name})
-    if (needed := max(len(tokenizer), vocabulary)) > scorer.model.get_input_embeddings().num_embeddings:
-        scorer.model.resize_token_embeddings(needed, mean_resizing=False)
+    rows = shards.shape(scorer.model.get_input_embeddings().weight)[0]
+    if (needed := max(len(tokenizer), vocabulary)) > rows:
+        weight = scorer.model.resize_token_embeddings(needed, mean_resizing=False).weight
+        with shards.gathered([weight], to_modify=True):
+            weight.data[rows:] = 0  # and not what the random state happens to give
     scorer.model.config.pad_token_id = scorer.text_config.pad_token_id = tokenizer.pad_token_id
 
 
@@ -147,5 +169,9 @@ def _load(auto: Any, checkpoint: Checkpoint, config: Any, dtype: str, new_weight
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    speed_up(model.to(ranks.device()))
+    if shards.is_sharded(next(model.parameters())):
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(ranks.device())
+    else:
+        speed_up(model.to(ranks.device()))
     return model

@@ -1,18 +1,24 @@
 """Transformers models that take packed batches, and give one output for each of a batch's reads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+import deepspeed
 import torch
 import torch.nn.functional as F
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from tercet.config.base import Optimization
 from tercet.data.packing import PackedBatch
 from tercet.models import attention
 from tercet.models.linear import linear
+from tercet.models.lora import adapter_off, add_lora
+from tercet.runtime import shards
+
+Result = TypeVar("Result")
 
 # Logits that exist at one time.
 CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
@@ -30,6 +36,35 @@ class PackedModel(torch.nn.Module):
         softcaps = getattr(self.text_config, "attn_logit_softcapping", None)
         self.stock_attention = "eager" if softcaps else model.config._attn_implementation
         self.set_packed(False)
+        self.lora: Any = None
+        """peft's settings, if the model has LoRA layers."""
+        self.lora_flags: Optimization | None = None
+        # ZeRO-3 gathers a layer's weights when it is called, and the head's are used without calling it.
+        for parameter in filter(shards.is_sharded, self.head.parameters()):
+            deepspeed.zero.register_external_parameter(self, parameter)
+
+    def forward(self, batch: PackedBatch | Callable[[], Any], **options: Any) -> Any:
+        return batch() if callable(batch) else self.outputs(batch, **options)
+
+    def run(self, task: Callable[[], Result]) -> Result:
+        """Does other work with the layers as one forward pass, which is what ZeRO-3 keeps its books by."""
+        results = []
+        self(lambda: results.append(task()))  # its hooks take only tensors for outputs
+        return results[0]
+
+    def outputs(self, batch: PackedBatch) -> torch.Tensor:
+        raise NotImplementedError
+
+    @property
+    def head(self) -> Any:
+        return self.model.score if hasattr(self.model, "score") else self.model.get_output_embeddings()
+
+    @property
+    def is_sharded(self) -> bool:
+        return shards.is_sharded(next(self.parameters()))
+
+    def add_lora(self, flags: Optimization) -> None:
+        self.lora, self.lora_flags = add_lora(self.model, flags), flags
 
     @property
     def backbone(self) -> Any:
@@ -94,8 +129,7 @@ class Policy(PackedModel):
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[tokens, vocabulary], in fp32, before the temperature."""
-        head = self.model.get_output_embeddings()
-        logits = linear(hidden, head.weight, head.bias).float()
+        logits = linear(hidden, self.head.weight, self.head.bias).float()
         if self.scale != 1:
             logits = logits * self.scale
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
@@ -106,7 +140,7 @@ class Policy(PackedModel):
         logits = hidden.float() if self.stock_head else self.logits(hidden)
         return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
-    def forward(
+    def outputs(
         self,
         batch: PackedBatch,
         entropy: Literal["measured", "trained"] | None = None,
@@ -138,12 +172,26 @@ class Scorer(PackedModel):
         self.offset = 0.0
         """Subtracted from the output, since transformers' score head has no bias."""
 
-    def forward(self, batch: PackedBatch) -> torch.Tensor:
-        """[reads], in fp32."""
-        return F.linear(self.hidden(batch).float(), self.model.score.weight.float())[:, self.label] - self.offset
+    def outputs(self, batch: PackedBatch, head: torch.Tensor | None = None) -> torch.Tensor:
+        """[reads], in fp32. `head` stands in for the model's own weights and offset."""
+        weight, offset = (self.head.weight, self.offset) if head is None else (head, 0.0)
+        return F.linear(self.hidden(batch).float(), weight.float())[:, self.label] - offset
 
-    @torch.no_grad()
-    def standardise(self, mean: float, std: float, weight: float = 1.0) -> None:
-        """Makes the output weight * (head - mean) / std. Call it before an optimizer has copied the weights."""
-        self.model.score.weight *= weight / std
-        self.offset = weight * mean / std
+    def copy_of_head(self) -> torch.Tensor:
+        with shards.gathered([self.head.weight]):
+            return self.head.weight.detach().to(torch.float32, copy=True)
+
+
+class Unadapted:
+    """A model under LoRA as it was before training: with the adapter off, and with a copy of the head that it had."""
+
+    def __init__(self, model: PackedModel) -> None:
+        self.model, self.packed, self.is_sharded = model, model.packed, model.is_sharded
+        self.options = {"head": model.copy_of_head()} if isinstance(model, Scorer) else {}
+
+    def __call__(self, batch: PackedBatch) -> torch.Tensor:
+        with adapter_off(self.model):
+            return self.model(batch, **self.options)
+
+
+Reader = PackedModel | Unadapted

@@ -17,15 +17,15 @@ def choose_path(model: PackedModel) -> str | None:
     """Puts the model on the packed path, or returns why it stays on the padded one. The ranks agree."""
     vocabulary, random = model.text_config.vocab_size, np.random.default_rng(0)
     rows = [(Tokens(random.integers(vocabulary, size=n), np.arange(n)),) for n in LENGTHS]
-    batch = pack(rows, model.model.device)
+    batch = pack(rows, ranks.device())
     with torch.no_grad():
-        stock = model.hidden(batch)
+        stock = model.run(lambda: model.hidden(batch))
         if isinstance(model, Policy):
-            model.stock_head = not ranks.smallest(_head_agrees(model, stock, batch))
+            model.stock_head = not ranks.smallest(model.run(lambda: _head_agrees(model, stock, batch)))
             if model.stock_head:
                 return "its output layer does more than scale and cap the logits"
         model.set_packed(True)
-        reason = _packed_fault(model, stock, batch)
+        reason = model.run(lambda: _packed_fault(model, stock, batch))
     if ranks.smallest(reason is None):
         return None
     model.set_packed(False)

@@ -29,7 +29,7 @@ class Decoder:
         self, policy: Policy, sampling: Sampling, slots: int, longest_prompt: int, budget: int, capture: bool = True
     ) -> None:
         self.policy, self.sampling, self.budget = policy, sampling, budget
-        self.device = policy.model.device
+        self.device = policy.head.weight.device
         self.cache = Cache(slots, longest_prompt + sampling.max_tokens)
         self.fixed_shapes = self.wants_graph = capture and self.device.type == "cuda"
         """Whether a step runs over every slot, in use or not, as a graph must."""

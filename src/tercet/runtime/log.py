@@ -1,5 +1,7 @@
 """What a run shows: the terminal, `metrics.jsonl`, `samples.jsonl` and TensorBoard. Only the main rank writes."""
 
+import io
+import itertools
 import json
 import sys
 import textwrap
@@ -16,6 +18,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from torch.utils.tensorboard import SummaryWriter
 
 from tercet.runtime import ranks
+from tercet.runtime.failures import explained
 
 Metrics = dict[str, torch.Tensor | float]
 
@@ -38,27 +41,34 @@ def printable(text: str) -> str:
 def timed(metrics: Metrics, name: str) -> Iterator[None]:
     """Adds the block's seconds, with the device's queued work, to `perf/NAME_seconds`."""
     start, key = time.perf_counter(), f"perf/{name}_seconds"
-    yield
+    with explained(name):
+        yield
     if ranks.device().type == "cuda":
         torch.cuda.synchronize()
     metrics[key] = metrics.get(key, 0.0) + time.perf_counter() - start
 
 
 class RunLog(ExitStack):
-    def __init__(self, folder: Path, steps: int, tensorboard: bool) -> None:
+    def __init__(self, folder: Path, steps: int, tensorboard: bool, start: int = 0) -> None:
+        """What was logged after step `start`, if that is not 0, is dropped."""
         super().__init__()
+        self.start = start
         self.folder, self.steps, self.wants_tensorboard = folder, steps, tensorboard
         self.writer: SummaryWriter | None = None
         self.bar: Progress | None = None
         self.started = time.monotonic()
 
     def __enter__(self) -> Self:
+        if ranks.is_main() and self.start:
+            for name in ("metrics.jsonl", "samples.jsonl"):
+                self._cut_back(self.folder / name)
         if ranks.is_main() and self.wants_tensorboard:
-            self.writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", flush_secs=10))
+            purge = self.start + 1 if self.start else None
+            self.writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", "", purge, flush_secs=10))
         if ranks.is_main() and sys.stdout.isatty():
             columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
             self.bar = self.enter_context(Progress(*columns, console=Console(soft_wrap=True)))
-            self.bar.add_task(f"step 0/{self.steps}", total=self.steps)
+            self.bar.add_task(f"step {self.start}/{self.steps}", total=self.steps, completed=self.start)
         return self
 
     def scalars(self, step: int, metrics: Mapping[str, torch.Tensor | float]) -> None:
@@ -87,6 +97,18 @@ class RunLog(ExitStack):
             # TensorBoard renders Markdown, and leaves an indented block as it is.
             self.writer.add_text("eval/samples", textwrap.indent("\n\n".join(shown), "    "), step)
 
+    def flush(self) -> None:
+        if self.writer:
+            self.writer.flush()
+
+    def _cut_back(self, path: Path) -> None:
+        with path.open("ab+") if path.exists() else io.BytesIO() as file:
+            file.seek(0)
+            kept = itertools.takewhile(
+                lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= self.start, file
+            )
+            file.truncate(sum(map(len, kept)))
+
     def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
         with (self.folder / name).open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
@@ -95,7 +117,9 @@ class RunLog(ExitStack):
         if step == 0:
             self.started = time.monotonic()
         else:
-            left = timedelta(seconds=round((time.monotonic() - self.started) / step * (self.steps - step)))
+            left = timedelta(
+                seconds=round((time.monotonic() - self.started) / (step - self.start) * (self.steps - step))
+            )
             line = f"step {step}/{self.steps}  {left} left  {_listed(values, HEADLINE)}"
             if self.bar:
                 self.bar.update(self.bar.task_ids[0], completed=step, description=line)

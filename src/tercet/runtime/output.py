@@ -11,30 +11,33 @@ import yaml
 
 from tercet.config.base import StepConfig
 from tercet.config.errors import UsageError
+from tercet.runtime.checkpoints import FOLDER as CHECKPOINTS
 from tercet.runtime.manifest import FILE_NAME, read_manifest
 
 ROLE_FOLDERS = ("actor", "critic", "actor_ema")
 MODEL_FILES = (FILE_NAME, "config.json", "model.safetensors", *ROLE_FOLDERS)
-LOG_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "tensorboard")
+LOG_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "tensorboard", CHECKPOINTS)
 LOCK = ".tercet.lock"
-# The logs of a run that is being overwritten. They stay as long as its model does.
+# The logs and checkpoints of a run that is being overwritten. They stay until the new model is saved.
 PREVIOUS = ".previous_logs"
+
+
+def holds_finished_run(folder: Path) -> bool:
+    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("actor/*.safetensors"))
+    return has_weights and (folder / FILE_NAME).exists() and not (folder / PREVIOUS).exists()
 
 
 def is_finished(config: StepConfig, fingerprint: str) -> bool:
     """Whether this very run has already ended in its folder."""
     folder = Path(config.output_dir)
-    if config.overwrite_output_dir or (folder / PREVIOUS).exists() or not (manifest := read_manifest(folder)):
-        return False
-    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("actor/*.safetensors"))
-    return has_weights and manifest.fingerprint == fingerprint
+    manifest = read_manifest(folder) if holds_finished_run(folder) and not config.overwrite_output_dir else None
+    return manifest is not None and manifest.fingerprint == fingerprint
 
 
 @contextmanager
-def claim(config: StepConfig, fingerprint: str) -> Iterator[None]:
+def claim(config: StepConfig, fingerprint: str, start: int) -> Iterator[None]:
     """Holds the folder for this process, and writes `config.yaml`. An old model stays until the new one is saved."""
     folder = Path(config.output_dir)
-    _check(config, folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / LOCK).open("w")
@@ -46,17 +49,18 @@ def claim(config: StepConfig, fingerprint: str) -> Iterator[None]:
         except BlockingIOError as error:
             raise UsageError(f"Another run is writing to --output_dir {folder}. Choose another folder.") from error
         previous = folder / PREVIOUS
-        if (folder / FILE_NAME).exists() and not previous.exists():
-            previous.mkdir()
-            _move_logs(folder, previous)
-        _remove_logs(folder)
+        if not start:
+            if not previous.exists() and ((folder / FILE_NAME).exists() or _has_checkpoints(folder)):
+                previous.mkdir()
+                _move_logs(folder, previous)
+            _remove_logs(folder)
         # Permission to overwrite is for one command, and is not handed on to whoever reads the file back.
         settings = asdict(config) | {"overwrite_output_dir": False}
         (folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
         try:
             yield
         except UsageError:
-            if previous.exists():
+            if previous.exists() and not _has_checkpoints(folder):
                 _remove_logs(folder)
                 _move_logs(previous, folder)
                 previous.rmdir()
@@ -67,20 +71,27 @@ def claim(config: StepConfig, fingerprint: str) -> Iterator[None]:
                 shutil.rmtree(folder / role)
 
 
-def _check(config: StepConfig, folder: Path) -> None:
+def check(config: StepConfig, start: int) -> None:
+    """Refuses a folder in which a run from step `start` would lose something."""
+    folder = Path(config.output_dir)
     written = {(folder / name).resolve() for name in (".", *ROLE_FOLDERS, *LOG_FILES)}
     for path in map(Path, (*config.model_paths, *config.data_path, *config.eval_data_path)):
         if path.exists() and path.resolve() in written:
             raise UsageError(f"--output_dir {folder} holds {path}, which this run starts from. Choose another folder.")
     # Only logs beside our lock file are known to be those of a run that never finished.
     precious = MODEL_FILES if (folder / LOCK).exists() else MODEL_FILES + LOG_FILES
-    if (found := [name for name in precious if (folder / name).exists()]) and not config.overwrite_output_dir:
+    found = [name for name in precious if (folder / name).exists()] + [CHECKPOINTS] * _has_checkpoints(folder)
+    if found and not start and not config.overwrite_output_dir:
         raise UsageError(
             f"--output_dir {folder} holds {found[0]} from a run with other flags, data or models. "
             "Choose another folder, or add --overwrite_output_dir."
         )
     if (manifest := read_manifest(folder)) and manifest.step != config.name:
         raise UsageError(f"--output_dir {folder} holds the result of another step, {manifest.step}. Choose another.")
+
+
+def _has_checkpoints(folder: Path) -> bool:
+    return any((folder / CHECKPOINTS).glob("step_*"))
 
 
 def _move_logs(source: Path, target: Path) -> None:
@@ -90,6 +101,6 @@ def _move_logs(source: Path, target: Path) -> None:
 
 
 def _remove_logs(folder: Path) -> None:
-    shutil.rmtree(folder / "tensorboard", ignore_errors=True)
     for name in LOG_FILES:
+        shutil.rmtree(folder / name, ignore_errors=True)
         (folder / name).unlink(missing_ok=True)

@@ -4,6 +4,10 @@ import atexit
 import ctypes
 import os
 import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import TypeVar
 
 import deepspeed
@@ -12,6 +16,9 @@ import torch
 import torch.distributed as dist
 
 Value = TypeVar("Value")
+
+# How long a rank waits for another's long answers, slow reward function or export. Launchers notice a dead one.
+PATIENCE = timedelta(hours=6)
 
 
 def rank() -> int:
@@ -47,8 +54,21 @@ def start() -> None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     # Otherwise the first start on a CPU compiles a shared-memory op for over a minute, and leaks /dev/shm.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=PATIENCE)
     atexit.register(dist.destroy_process_group)
+    if count() > 1:
+        # Gloo's threads need the interpreter to free their last tensors, and abort the process if it has gone.
+        atexit.register(time.sleep, 0.25)
+
+
+@contextmanager
+def leaving_on_error() -> Iterator[None]:
+    """After an error the other ranks may be stuck or gone, and closing the group would wait for them."""
+    try:
+        yield
+    except BaseException:
+        atexit.unregister(dist.destroy_process_group)
+        raise
 
 
 def _tune_cpu() -> None:

@@ -9,25 +9,26 @@ from tercet.data.packing import PackedBatch, Row
 from tercet.data.tokens import Encoder
 from tercet.models.export import export
 from tercet.models.loading import load_policy, open_checkpoint
+from tercet.models.memory import Role
 from tercet.runtime.log import Metrics
 from tercet.stages.common.passes import Objective, infer
-from tercet.stages.common.run import freeze, prepare
+from tercet.stages.common.prepare import prepare
 from tercet.stages.common.supervised import fit, plan_steps
 
 
 def run(config: DpoConfig) -> None:
     checkpoint = open_checkpoint(config.model_name_or_path)
     checkpoint.require_language_model()
-    run = prepare(config.fitted_to(checkpoint.context), [checkpoint])
-    if run.is_finished():
-        return
+    frozen = [] if config.lora_dim else [Role("reference", checkpoint, trained=False)]
+    run = prepare(config.fitted_to(checkpoint.context), [Role("model", checkpoint), *frozen])
     config = run.config
     pairs, held_out = run.encode(Encoder.answer_pair, config.max_seq_len, "--max_seq_len")
 
-    with run.started(plan_steps(config, len(pairs))) as log:
-        policy, reference = load_policy(checkpoint, config.dtype), load_policy(checkpoint, config.dtype)
-        engine = run.train("model", policy, config.optimization, log.steps, DeepSpeedEngine)
-        freeze("reference", reference)
+    with run.started(plan_steps(run, len(pairs))) as log:
+        with run.loading("model"):
+            policy = load_policy(checkpoint, config.dtype)
+        engine = run.train("model", policy, log.steps, DeepSpeedEngine)
+        reference = run.reference(policy)
 
         def objective(batch: list[Row]) -> Objective:
             before = per_answer(infer(reference, batch, run.budget), batch).view(-1, 2)

@@ -10,9 +10,10 @@ from tercet.data.packing import Row
 from tercet.data.tokens import Encoder
 from tercet.models.export import export
 from tercet.models.loading import give_pad_token, load_scorer, open_checkpoint
+from tercet.models.memory import Role
 from tercet.runtime.log import Metrics
 from tercet.stages.common.passes import Objective, infer
-from tercet.stages.common.run import prepare
+from tercet.stages.common.prepare import prepare
 from tercet.stages.common.supervised import fit, plan_steps
 
 # Training pairs from which the exported mean and spread of the scores are taken.
@@ -22,16 +23,15 @@ CALIBRATION_PAIRS = 32
 def run(config: RewardConfig) -> None:
     checkpoint = open_checkpoint(config.model_name_or_path)
     checkpoint.require_scorer()
-    run = prepare(config.fitted_to(checkpoint.context), [checkpoint])
-    if run.is_finished():
-        return
+    run = prepare(config.fitted_to(checkpoint.context), [Role("model", checkpoint, is_scorer=True)])
     config = run.config
     pairs, held_out = run.encode(Encoder.pair, config.max_seq_len, "--max_seq_len")
 
-    with run.started(plan_steps(config, len(pairs))) as log:
-        scorer = load_scorer(checkpoint, config.dtype)
-        give_pad_token(scorer, checkpoint.tokenizer, run.template.last_tokens)
-        engine = run.train("model", scorer, config.optimization, log.steps, DeepSpeedEngine)
+    with run.started(plan_steps(run, len(pairs))) as log:
+        with run.loading("model"):
+            scorer = load_scorer(checkpoint, config.dtype, config.seed)
+            give_pad_token(scorer, checkpoint.tokenizer, run.template.last_tokens)
+        engine = run.train("model", scorer, log.steps, DeepSpeedEngine)
 
         shaping = config.margin, config.centering_coef
 

@@ -7,24 +7,24 @@ from tercet.data.packing import Row, read_count
 from tercet.data.tokens import Encoder
 from tercet.models.export import export
 from tercet.models.loading import load_policy, open_checkpoint
+from tercet.models.memory import Role
 from tercet.runtime.log import Metrics
 from tercet.stages.common.passes import Objective, infer
-from tercet.stages.common.run import prepare
+from tercet.stages.common.prepare import prepare
 from tercet.stages.common.supervised import fit, plan_steps
 
 
 def run(config: SftConfig) -> None:
     checkpoint = open_checkpoint(config.model_name_or_path)
     checkpoint.require_language_model()
-    run = prepare(config.fitted_to(checkpoint.context), [checkpoint])
-    if run.is_finished():
-        return
+    run = prepare(config.fitted_to(checkpoint.context), [Role("model", checkpoint)])
     config = run.config
     rows, held_out = run.encode(Encoder.demonstration, config.max_seq_len, "--max_seq_len")
 
-    with run.started(plan_steps(config, len(rows))) as log:
-        policy = load_policy(checkpoint, config.dtype)
-        engine = run.train("model", policy, config.optimization, log.steps, DeepSpeedEngine)
+    with run.started(plan_steps(run, len(rows))) as log:
+        with run.loading("model"):
+            policy = load_policy(checkpoint, config.dtype)
+        engine = run.train("model", policy, log.steps, DeepSpeedEngine)
 
         def objective(batch: list[Row]) -> Objective:
             tokens = sum(map(read_count, batch))

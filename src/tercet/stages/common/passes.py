@@ -13,7 +13,7 @@ import torch
 
 from tercet.config.errors import RunError
 from tercet.data.packing import PackedBatch, Row, micro_batches, pack, read_count, row_costs
-from tercet.models.packed import PackedModel
+from tercet.models.packed import Reader
 from tercet.runtime import ranks
 
 Objective = Callable[[list[int], PackedBatch], dict[str, torch.Tensor]]
@@ -21,12 +21,16 @@ Objective = Callable[[list[int], PackedBatch], dict[str, torch.Tensor]]
 
 
 @torch.no_grad()
-def infer(model: PackedModel, rows: Sequence[Row], budget: int) -> torch.Tensor:
+def infer(model: Reader, rows: Sequence[Row], budget: int) -> torch.Tensor:
     """[reads]: the model's outputs, in the order of the rows."""
     counts = [read_count(row) for row in rows]
     starts = [0, *itertools.accumulate(counts)]
     outputs = torch.zeros(starts[-1], device=ranks.device())
-    for indices in filter(None, _my_micro_batches(model, rows, budget)):
+    for indices in _my_micro_batches(model, rows, budget):
+        if not indices:
+            if model.is_sharded:  # the other ranks need this one's slices of the weights
+                model(pack(rows[:1], outputs.device))
+            continue
         places = torch.cat([torch.arange(starts[index], starts[index + 1]) for index in indices]).to(outputs.device)
         outputs[places] = model(pack([rows[index] for index in indices], outputs.device))
     return ranks.total(outputs)
@@ -49,15 +53,19 @@ def update(engine: Any, terms: Sequence[tuple[Sequence[Row], Objective]], budget
     learning_rate = engine.get_lr()[0]
     engine.step()
     result = dict(zip(sums, ranks.total(torch.stack(list(sums.values()))).tolist(), strict=True))
-    result |= {"grad_norm": float(engine.get_global_grad_norm()), "learning_rate": learning_rate}
+    result["learning_rate"] = learning_rate
+    if engine.fp16_enabled():  # an overflow is how it finds its loss scale, and the step is then skipped
+        result["skipped_steps"] = engine.skipped_steps
+    if engine.was_step_applied() or not engine.fp16_enabled():
+        result["grad_norm"] = float(engine.get_global_grad_norm() or 0.0) if engine.was_step_applied() else math.inf
     # ZeRO reports a norm that is not finite as -1.
-    if not math.isfinite(result["loss"]) or not 0 <= result["grad_norm"] < math.inf:
+    if not math.isfinite(result["loss"]) or not 0 <= result.get("grad_norm", 0) < math.inf:
         raise RunError(
             f"The {name}'s loss or gradient is not finite in update {engine.global_steps}. Lower its learning rate."
         )
     return result
 
 
-def _my_micro_batches(model: PackedModel, rows: Sequence[Row], budget: int) -> list[list[int]]:
+def _my_micro_batches(model: Reader, rows: Sequence[Row], budget: int) -> list[list[int]]:
     everyone = micro_batches(row_costs(rows, padded=not model.packed), budget, ranks.count())
     return everyone[ranks.rank() :: ranks.count()]

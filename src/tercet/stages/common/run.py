@@ -1,45 +1,46 @@
-"""How every step starts: resolve the flags, read the data, claim the output folder, start the models."""
+"""A prepared run: it prints its plan, claims its folder and starts its models."""
 
-import hashlib
-import json
-import re
+import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
-from tercet.config.base import Optimization, StepConfig
-from tercet.config.errors import UsageError
+from tercet.config.base import StepConfig
+from tercet.config.deepspeed import OWN_KEYS, read_settings
+from tercet.config.errors import NothingToDo, UsageError
 from tercet.data.layouts import Example
-from tercet.data.splits import Selection, select_rows
+from tercet.data.splits import Selection
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder
-from tercet.models.loading import Checkpoint
-from tercet.models.memory import choose_budget, choose_dtype
-from tercet.models.packed import PackedModel
+from tercet.models.loading import load_policy, sharding
+from tercet.models.memory import USABLE_SHARE, Role, estimate, peak
+from tercet.models.packed import PackedModel, Policy, Reader, Unadapted
 from tercet.models.probe import choose_path
-from tercet.runtime import output, ranks
-from tercet.runtime.engine import Engine, start_engine, zero_stage
+from tercet.runtime import output, ranks, shards
+from tercet.runtime.checkpoints import Saved
+from tercet.runtime.engine import Engine, Settings, engine_settings, shard_frozen, start_engine
+from tercet.runtime.failures import explained
 from tercet.runtime.log import RunLog, say
 from tercet.runtime.manifest import Manifest
 
 Config = TypeVar("Config", bound=StepConfig)
 Encoded = TypeVar("Encoded")
 
-# Flags that a finished run's result does not depend on. Of the inputs, the contents count and not the names.
-INCIDENTAL = re.compile(r"output_dir|_path$|micro_batch|tensorboard|checkpointing|zero_stage")
-
 
 @dataclass(frozen=True)
 class Run(Generic[Config]):
     config: Config
     """With the `auto` choices made."""
+    roles: dict[str, Role]
     template: Template
     selection: Selection
     manifest: Manifest
+    start: Saved
+    """Where this try begins: at step 0, or at a checkpoint."""
 
     @property
     def folder(self) -> Path:
@@ -49,11 +50,6 @@ class Run(Generic[Config]):
     def budget(self) -> int:
         assert self.config.max_tokens_per_micro_batch
         return self.config.max_tokens_per_micro_batch
-
-    def is_finished(self) -> bool:
-        if finished := bool(ranks.smallest(output.is_finished(self.config, self.manifest.fingerprint))):
-            say("finished", f"{self.folder} already holds this run. --overwrite_output_dir runs it again.")
-        return finished
 
     def encode(
         self, encode: Callable[[Encoder, Example], Encoded], limit: int | None, flag: str
@@ -77,32 +73,88 @@ class Run(Generic[Config]):
             say_idle(self.config, dict.fromkeys(flags, "there are no held-out rows, so the run does not evaluate"))
         return sides[0], sides[1]
 
+    def length(self, rows: int, size: int) -> int:
+        """The run's last step, if each step takes `size` of the rows."""
+        config, start = self.config, self.start
+        steps = config.max_steps or start.step + math.ceil((config.num_train_epochs * rows - start.rows) / size)
+        if steps < start.step:
+            raise UsageError(f"{self.folder} has reached step {start.step}, past this run's end. Make the run longer.")
+        return steps
+
     @contextmanager
     def started(self, steps: int) -> Iterator[RunLog]:
-        """Holds the output folder, and opens the log. Weights are loaded after this."""
-        config = self.config
-        place = f"{ranks.count()} x {ranks.device().type}"
-        say("compute", f"{place}, {config.dtype}, micro-batches of up to {self.budget:,} tokens")
-        say_idle(config, config.idle_flags(ranks.count()))
-        with ExitStack() as stack:
+        """Ends the plan, holds the output folder, and opens the log. Weights are loaded after this."""
+        self._announce()
+        output.check(self.config, self.start.step)
+        if self.config.dry_run:
+            say("dry run", "the checks have passed, and nothing was loaded or written")
+            raise NothingToDo
+        ranks.gathered(None)  # every rank has looked at the folder before it changes
+        with ranks.leaving_on_error(), explained("start-up, evaluation or saving"), ExitStack() as stack:
             if ranks.is_main():
-                stack.enter_context(output.claim(config, self.manifest.fingerprint))
-            torch.manual_seed(config.seed)
-            yield stack.enter_context(RunLog(self.folder, steps, config.enable_tensorboard))
+                stack.enter_context(output.claim(self.config, self.manifest.fingerprint, self.start.step))
+            yield stack.enter_context(RunLog(self.folder, steps, self.config.enable_tensorboard, self.start.step))
         say("saved", str(self.folder))
 
-    def train(
-        self, name: str, model: PackedModel, optimization: Optimization, updates: int, kind: type[Engine]
-    ) -> Engine:
-        if (self.config.num_warmup_steps or 0) >= updates and self.config.lr_scheduler_type != "constant":
+    def loading(self, name: str) -> AbstractContextManager[None]:
+        """A model that ZeRO-3 will hold is sharded as it loads."""
+        return sharding(self._settings(name))
+
+    def train(self, name: str, model: PackedModel, updates: int, kind: type[Engine]) -> Engine:
+        config, optimization = self.config, self.config.optimization(self.roles[name].prefix)
+        if (config.num_warmup_steps or 0) >= updates and config.lr_scheduler_type != "constant":
             say("warning", f"the {name}'s {updates} updates end before --num_warmup_steps reaches the learning rate")
+        if optimization.lora_dim:
+            torch.manual_seed(config.seed)
+            model.add_lora(optimization)
         if optimization.gradient_checkpointing:
             model.enable_checkpointing()
-        engine = start_engine(kind, model, self.config, optimization, updates)
+        engine = start_engine(kind, model, self._settings(name), config, optimization, updates)
         engine.train()  # dropout is off in the config, and `eval` would turn gradient checkpointing off
-        stage = zero_stage(self.config, optimization)
-        _probe(name, model, f"ZeRO stage {stage}, learning rate {optimization.learning_rate:g}")
+        _probe(name, model, f"learning rate {optimization.learning_rate:g}")
         return engine
+
+    def freeze(self, name: str, model: PackedModel) -> None:
+        model.requires_grad_(False).eval()
+        if self.roles[name].stage(self.config) == 3:
+            shard_frozen(model, self._settings(name))
+        _probe(name, model, "frozen")
+
+    def reference(self, policy: Policy) -> Reader:
+        """The policy as it started."""
+        if policy.lora:
+            say("reference", "the same weights, with the adapter off")
+            return Unadapted(policy)
+        with self.loading("reference"):
+            reference = load_policy(self.roles["reference"].checkpoint, self.config.dtype, policy.temperature)
+        self.freeze("reference", reference)
+        return reference
+
+    def _settings(self, name: str) -> Settings:
+        role = self.roles[name]
+        offload = self.config.offload if role.trained else role.offloaded
+        return engine_settings(self.config, role.stage(self.config), offload, role.trained)
+
+    def _announce(self) -> None:
+        config, device, memory = self.config, ranks.device().type, ranks.total_memory()
+        say("compute", f"{ranks.count()} x {device}, {config.dtype}, micro-batches of up to {self.budget:,} tokens")
+        tokens = max(self.budget, config.longest_row)
+        estimates = [estimate(role, config, tokens, ranks.count(), device) for role in self.roles.values()]
+        say("memory", f"about {peak(estimates) / 2**30:.1f} of {memory / 2**30:.1f} GiB per rank")
+        for role, each in zip(self.roles.values(), estimates, strict=True):
+            self._settings(role.name)  # DeepSpeed checks them
+            optimization, how = config.optimization(role.prefix), f"ZeRO stage {role.stage(config)}"
+            how += f", LoRA rank {optimization.lora_dim}" * bool(role.trained and optimization.lora_dim)
+            how += ", gradient checkpointing" * (role.trained and optimization.gradient_checkpointing)
+            sizes = ", ".join(f"{part} {size / 2**30:.2f}" for part, size in asdict(each).items() if size)
+            say("", f"{role.name}: {sizes} ({how})")
+        if peak(estimates) > USABLE_SHARE * memory:
+            say("warning", "this may not fit: add GPUs, LoRA or --offload, or shorten the length limits")
+        say_idle(config, config.idle_flags(self.start.batch_ranks))
+        for key in OWN_KEYS.keys() & read_settings(config.deepspeed_config).keys():
+            say("no effect", f"{key} in --deepspeed_config: that is set by {OWN_KEYS[key]}")
+        if self.start.step:
+            say("resume", f"from step {self.start.step}, with the global batch that the run began with")
 
 
 def say_idle(config: StepConfig, reasons: dict[str, str]) -> None:
@@ -111,94 +163,8 @@ def say_idle(config: StepConfig, reasons: dict[str, str]) -> None:
         say("no effect", f"--{flag}: {reasons[flag]}")
 
 
-def freeze(name: str, model: PackedModel) -> None:
-    _probe(name, model.requires_grad_(False).eval(), "frozen")
-
-
 def _probe(name: str, model: PackedModel, role: str) -> None:
     reason = choose_path(model)
     path = f"stock padded attention, since {reason}" if reason else "packed"
-    say(name, f"{model.model.name_or_path}: {model.model.num_parameters() / 1e6:,.1f}M parameters, {role}, {path}")
-
-
-def prepare(config: Config, trained: list[Checkpoint], frozen: Checkpoint | None = None) -> Run[Config]:
-    """The first of the trained models is the one that reads the data."""
-    earlier = [checkpoint.manifest for checkpoint in (*trained, frozen) if checkpoint and checkpoint.manifest]
-    shares = list(dict.fromkeys(share for manifest in earlier for share in manifest.shares))
-    selection = select_rows(config, shares)
-    ranks.start()
-    template = template_of(trained[0], config, selection.train)
-    selection.notes.extend(_format_notes(config, template, selection.train))
-    config = _resolved(config, trained, template)
-    settings = {key: value for key, value in asdict(config).items() if not INCIDENTAL.search(key)}
-    inputs = (
-        settings,
-        ranks.count(),
-        selection.digests,
-        [_identity(Path(p)) for p in config.model_paths + config.other_inputs],
-    )
-    manifest = Manifest(
-        step=config.name,
-        fingerprint=hashlib.sha256(json.dumps(inputs).encode()).hexdigest(),
-        data_split=config.data_split,
-        shares=shares + selection.shares,
-        **template_fields(template),
-    )
-    return Run(config, template, selection, manifest)
-
-
-def template_of(checkpoint: Checkpoint, config: StepConfig, examples: list[Example]) -> Template:
-    """A flag decides; else what the step that made the model recorded; else the tokenizer and the rows."""
-    earlier = checkpoint.manifest
-    prompt_format: str = config.prompt_format
-    if prompt_format == "auto":
-        is_chat = checkpoint.tokenizer.chat_template or not any(isinstance(row.prompt, str) for row in examples)
-        prompt_format = earlier.prompt_format if earlier else "chat" if is_chat else "raw"
-    system_prompt, variables = config.system_prompt, config.template_variables()
-    if earlier:
-        system_prompt = earlier.system_prompt if system_prompt is None else system_prompt
-        variables = earlier.chat_template_kwargs if variables is None else variables
-    return Template(checkpoint.tokenizer, prompt_format, system_prompt, variables or {})
-
-
-def template_fields(template: Template) -> dict[str, Any]:
-    """What a manifest records of a template."""
-    return {
-        "prompt_format": template.prompt_format,
-        "system_prompt": template.system_prompt,
-        "chat_template_kwargs": template.variables,
-    }
-
-
-def _format_notes(config: StepConfig, template: Template, examples: list[Example]) -> Iterator[tuple[str, str]]:
-    raw = sum(template.prompt_format == "raw" and isinstance(row.prompt, str) for row in examples)
-    yield "format", "raw: prompts and answers are joined as written" if raw else "chat: through the chat template"
-    if raw == len(examples):
-        for flag in filter(config.is_set, ("system_prompt", "chat_template_kwargs")):
-            yield "no effect", f"--{flag}: raw rows use no template (--prompt_format chat makes them turns)"
-        return
-    if config.prompt_format == "raw" and not raw:
-        yield "no effect", "--prompt_format raw: rows of messages always go through the chat template"
-    if config.system_prompt and all(row.turns[0]["role"] == "system" for row in examples if row.turns):
-        yield "no effect", "--system_prompt: every row has a system turn of its own"
-    for name in config.template_variables() or ():
-        if name not in template.tokenizer.get_chat_template():
-            yield "no effect", f"--chat_template_kwargs: the template has no variable {name}"
-
-
-def _resolved(config: Config, trained: list[Checkpoint], template: Template) -> Config:
-    dtype = choose_dtype() if config.dtype == "auto" else config.dtype
-    choices: dict[str, Any] = {
-        "dtype": dtype,
-        "max_tokens_per_micro_batch": config.max_tokens_per_micro_batch or choose_budget(trained, dtype),
-        "prompt_format": template.prompt_format,
-    }
-    return replace(config, **choices)
-
-
-def _identity(path: Path) -> Any:
-    """Changes when a file does, or the weights in a folder."""
-    if not path.exists():
-        return str(path)  # a hub name
-    files = [path] if path.is_file() else sorted([*path.glob("*.safetensors"), *path.glob("*.bin")])
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    size = sum(shards.shape(parameter).numel() for parameter in model.parameters())
+    say(name, f"{model.model.name_or_path}: {size / 1e6:,.1f}M parameters, {role}, {path}")

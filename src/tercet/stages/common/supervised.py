@@ -1,24 +1,23 @@
 """The loop of steps 1 and 2, and of DPO."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tercet.config.supervised import SupervisedConfig
-from tercet.data.order import batches
 from tercet.data.packing import Row, token_count
-from tercet.runtime import ranks
 from tercet.runtime.log import Metrics, RunLog, say, timed
 from tercet.stages.common.passes import Objective, update
+from tercet.stages.common.progress import remaining_steps
 from tercet.stages.common.run import Run
 
 
-def plan_steps(config: SupervisedConfig, rows: int) -> int:
-    size, total = _sizes(config, rows)
-    steps = math.ceil(total / size)
-    arithmetic = f"{config.per_device_train_batch_size} x {config.gradient_accumulation_steps} x {ranks.count()}"
+def plan_steps(run: Run[Any], rows: int) -> int:
+    config, (size,) = run.config, run.start.global_batch
+    steps = run.length(rows, size)
+    arithmetic = (
+        f"{config.per_device_train_batch_size} x {config.gradient_accumulation_steps} x {run.start.batch_ranks}"
+    )
     say("batch", f"{size} rows per step = {arithmetic} (per device x accumulation x ranks)")
-    say("length", f"{steps:,} steps, {total / rows:.3g} passes over the rows")
+    say("length", f"{steps:,} steps, {_total_rows(run, rows) / rows:.3g} passes over the rows")
     return steps
 
 
@@ -31,13 +30,14 @@ def fit(
     evaluate: Callable[[], Metrics],
 ) -> None:
     """`objective` is given all the rows of a step, since it normalises over them."""
-    size, total = _sizes(run.config, len(rows))
 
     def held_out() -> Metrics:
         return {f"eval/{name}": value for name, value in evaluate().items()}
 
-    log.scalars(0, held_out())
-    for step, indices in enumerate(batches(len(rows), size, run.config.seed, total), 1):
+    if not run.start.step:
+        log.scalars(0, held_out())
+    (size,), total = run.start.global_batch, _total_rows(run, len(rows))
+    for step, indices in remaining_steps(run, log, {"model": engine}, len(rows), size, total):
         batch = [rows[index] for index in indices]
         metrics: Metrics = {}
         with timed(metrics, "step"):
@@ -47,7 +47,7 @@ def fit(
         log.scalars(step, metrics | held_out() if run.config.evaluates_at(step, log.steps) else metrics)
 
 
-def _sizes(config: SupervisedConfig, rows: int) -> tuple[int, int]:
-    """Rows in a step, and in the whole run."""
-    size = config.per_device_train_batch_size * config.gradient_accumulation_steps * ranks.count()
-    return size, config.max_steps * size if config.max_steps else config.num_train_epochs * rows
+def _total_rows(run: Run[Any], rows: int) -> int:
+    if run.config.max_steps:
+        return run.start.rows + (run.config.max_steps - run.start.step) * run.start.global_batch[0]
+    return run.config.num_train_epochs * rows

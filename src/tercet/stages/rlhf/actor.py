@@ -9,7 +9,7 @@ from tercet.data.layouts import Example
 from tercet.data.packing import Row
 from tercet.data.template import Template
 from tercet.data.tokens import Question
-from tercet.models.packed import PackedModel
+from tercet.models.packed import Reader
 from tercet.rollout.engine import HybridEngine, with_answer
 from tercet.rollout.sampling import Sampling
 from tercet.stages.common.passes import infer
@@ -27,7 +27,7 @@ class Rollout:
     """[rows]: false where the length limit cut the answer."""
     sampler_logprobs: torch.Tensor | None
 
-    def read_by(self, model: PackedModel, budget: int) -> torch.Tensor:
+    def read_by(self, model: Reader, budget: int) -> torch.Tensor:
         """[rows, longest answer]: a policy's log-prob of each answer token, or a critic's value before it."""
         return padded(infer(model, self.rows, budget), self.mask)
 

@@ -9,7 +9,6 @@ from tercet.algorithms.losses import CLIPS, LOSSES, PolicyLoss, Settings
 from tercet.algorithms.weights import AGGREGATIONS
 from tercet.config.errors import UsageError
 from tercet.config.rlhf import OldLogprobs, RlhfConfig
-from tercet.runtime import ranks
 from tercet.runtime.log import say
 from tercet.stages.common.run import say_idle
 
@@ -27,9 +26,11 @@ class Algorithm:
     old_logprobs: OldLogprobs
     tis_cap: float
     """0 where there are no importance weights."""
+    minibatch_size: int
+    updates_per_rollout: int
 
 
-def resolve(config: RlhfConfig, sampler_has_logprobs: bool) -> Algorithm:
+def resolve(config: RlhfConfig, batch_ranks: int, sampler_has_logprobs: bool) -> Algorithm:
     """Call it before weights load, and again once the probe has settled the rollout backend."""
     advantage, loss = (
         _look_up(ADVANTAGES, "advantage", config.advantage),
@@ -42,8 +43,8 @@ def resolve(config: RlhfConfig, sampler_has_logprobs: bool) -> Algorithm:
     kl_in_loss = advantage.needs_groups if config.kl_in == "auto" else config.kl_in == "loss"
     estimator = ("k3" if kl_in_loss else "k1") if config.kl_estimator == "auto" else config.kl_estimator
     needs_logprobs = bool(loss.selector or (config.first_kl_coef and not kl_in_loss))
-    old_logprobs = config.old_logprobs(ranks.count(), sampler_has_logprobs, needs_logprobs)
-    updates = config.updates_per_rollout(ranks.count())
+    old_logprobs = config.old_logprobs(batch_ranks, sampler_has_logprobs, needs_logprobs)
+    updates = config.updates_per_rollout(batch_ranks)
 
     if advantage.needs_groups and config.num_samples_per_prompt < 2:
         raise UsageError(
@@ -72,7 +73,8 @@ def resolve(config: RlhfConfig, sampler_has_logprobs: bool) -> Algorithm:
             "--tis_imp_ratio_cap needs the sampler's log-probs, and DeepSpeed's rollout records none. Leave it out."
         )
     tis_cap = config.tis_cap if sampler_has_logprobs else 0.0
-    return Algorithm(advantage, loss, settings, aggregation, kl_in_loss, estimator, old_logprobs, tis_cap)
+    sizes = config.minibatch_size(batch_ranks), updates
+    return Algorithm(advantage, loss, settings, aggregation, kl_in_loss, estimator, old_logprobs, tis_cap, *sizes)
 
 
 def announce(config: RlhfConfig, algorithm: Algorithm) -> None:

@@ -12,6 +12,7 @@ from tercet.algorithms.masked import padded
 from tercet.data.packing import PackedBatch
 from tercet.data.template import Template
 from tercet.runtime import ranks
+from tercet.runtime.engine_state import EngineState
 from tercet.stages.common.passes import update
 from tercet.stages.rlhf.actor import Rollout
 
@@ -25,6 +26,12 @@ class Critic:
     template: Template
     clip: float
     budget: int
+
+    def standardise(self, mean: float, std: float, weight: float = 1.0) -> None:
+        """Makes the output weight * (head - mean) / std, as the scores are."""
+        scorer = self.engine.module
+        EngineState(self.engine).set("model.score.weight", {"weight": scorer.copy_of_head() * (weight / std)})
+        scorer.offset = weight * mean / std
 
     def update(
         self, rollout: Rollout, minibatch: list[int], values: torch.Tensor, returns: torch.Tensor

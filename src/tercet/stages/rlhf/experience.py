@@ -8,7 +8,6 @@ from tercet.algorithms import advantages
 from tercet.algorithms.kl import ESTIMATORS
 from tercet.algorithms.masked import masked_mean
 from tercet.config.rlhf import OldLogprobs
-from tercet.runtime import ranks
 from tercet.runtime.log import Metrics, timed
 from tercet.stages.rlhf.actor import Rollout
 from tercet.stages.rlhf.roles import Roles
@@ -53,7 +52,7 @@ def make_experience(roles: Roles, rollout: Rollout, kl_coef: float, metrics: Met
     inputs = advantages.Inputs(scores.shaped, penalties, mask, group, config.gamma, config.gae_lambda)
 
     values = returns = None
-    if roles.critic and config.updates_per_rollout(ranks.count()) == 1:
+    if roles.critic and algorithm.updates_per_rollout == 1:
         with timed(metrics, "critic"):
             values, results = roles.critic.update_once(rollout, inputs)
         metrics.update(results)

@@ -7,6 +7,8 @@ from tercet.config.rlhf import RlhfConfig
 from tercet.data.text import read_texts
 from tercet.data.tokens import Question
 from tercet.models.loading import Checkpoint, open_checkpoint
+from tercet.models.memory import Role
+from tercet.runtime import ranks
 from tercet.runtime.log import say
 from tercet.stages.rlhf.algorithm import resolve
 from tercet.stages.rlhf.functions import RewardFunction, load_function
@@ -23,13 +25,21 @@ class Inputs:
     plain_text: list[str]
 
     @property
-    def trained(self) -> list[Checkpoint]:
-        return [self.actor, self.critic] if self.critic else [self.actor]
-
-    @property
     def context(self) -> int:
         """Of the models that read the actor's tokens."""
-        return min(checkpoint.context for checkpoint in self.trained)
+        return min(self.actor.context, (self.critic or self.actor).context)
+
+    def roles(self, config: RlhfConfig) -> list[Role]:
+        """The models to load. Under LoRA, a trained one's backbone also serves its frozen twin."""
+        roles = [Role("actor", self.actor, "actor_")]
+        if config.first_kl_coef and not config.actor_lora_dim:
+            roles.append(Role("reference", self.actor, "actor_", False, offloaded=config.offload_reference_model))
+        if self.critic:
+            roles.append(Role("critic", self.critic, "critic_", is_scorer=True))
+        if self.reward and not (self.critic is self.reward and config.critic_lora_dim):
+            prefix = "critic_" if self.critic else "actor_"
+            roles.append(Role("reward", self.reward, prefix, False, True, config.offload_reward_model))
+        return roles
 
     def check_rows(self, questions: list[Question], held_out: list[Question]) -> None:
         for function in self.functions:
@@ -39,7 +49,7 @@ class Inputs:
 
 
 def open_inputs(config: RlhfConfig) -> Inputs:
-    algorithm = resolve(config, sampler_has_logprobs=config.rollout_backend != "deepspeed")
+    algorithm = resolve(config, ranks.count(), sampler_has_logprobs=config.rollout_backend != "deepspeed")
     functions = [load_function(name) for name in config.reward_fn]
     judge = load_function(config.eval_reward_fn) if config.eval_reward_fn else None
     actor = open_checkpoint(config.actor_model_name_or_path)

@@ -4,38 +4,41 @@ import math
 
 from tercet.algorithms.kl import adapted_coef
 from tercet.config.rlhf import RlhfConfig
-from tercet.data.order import batches
 from tercet.data.packing import token_count
 from tercet.data.tokens import Encoder, Question
 from tercet.runtime import ranks
 from tercet.runtime.log import Metrics, RunLog, say, timed
-from tercet.stages.common.run import prepare
+from tercet.stages.common.prepare import prepare
+from tercet.stages.common.progress import remaining_steps
+from tercet.stages.common.run import Run
 from tercet.stages.rlhf.experience import make_experience
 from tercet.stages.rlhf.inputs import open_inputs
-from tercet.stages.rlhf.roles import Roles, Stream, save_roles, start_roles
+from tercet.stages.rlhf.roles import Roles, Stream, plan_roles, save_roles, start_roles
 from tercet.stages.rlhf.update import learn
 
 
 def run(config: RlhfConfig) -> None:
     ranks.start()  # first, since a reward function may put a model on the current GPU as it is imported
     inputs = open_inputs(config)
-    run = prepare(config.fitted_to(inputs.context), inputs.trained, inputs.reward)
-    if run.is_finished():
-        return
-    config = run.config
+    run = prepare(config.fitted_to(inputs.context), inputs.roles(config))
+    config, values = run.config, run.start.values
     questions, held_out = run.encode(Encoder.question, config.max_prompt_seq_len, "--max_prompt_seq_len")
     inputs.check_rows(questions, held_out)
-    prompts, rollouts = plan_rollouts(config, len(questions))
+    prompts, rollouts = plan_rollouts(run, len(questions))
+    plan_roles(run, inputs, rollouts)
 
     with run.started(rollouts) as log:
-        roles, kl_coef = start_roles(run, inputs, questions, rollouts), config.first_kl_coef
-        log.scalars(0, evaluate(roles, held_out, log, 0))
-        for step, indices in enumerate(batches(len(questions), prompts, config.seed, rollouts * prompts), 1):
+        roles, kl_coef = start_roles(run, inputs, questions, rollouts), values.get("kl_coef", config.first_kl_coef)
+        if not run.start.step:
+            log.scalars(0, evaluate(roles, held_out, log, 0))
+        order = len(questions), prompts, rollouts * prompts
+        for step, indices in remaining_steps(run, log, roles.engines, *order, roles.ema):
             asked = [questions[index] for index in indices for _ in range(config.num_samples_per_prompt)]
             metrics = iterate(roles, asked, kl_coef, step)
             if config.adaptive_kl_target and "kl/sequence" in metrics:
                 kl, metrics["kl/coef"] = float(metrics["kl/sequence"]), kl_coef
                 kl_coef = adapted_coef(kl_coef, kl, config.adaptive_kl_target, len(asked), config.adaptive_kl_horizon)
+                values["kl_coef"] = kl_coef
             if config.evaluates_at(step, rollouts):
                 metrics |= evaluate(roles, held_out, log, step)
             log.scalars(step, metrics)
@@ -74,12 +77,12 @@ def evaluate(roles: Roles, questions: list[Question], log: RunLog, step: int) ->
     return metrics
 
 
-def plan_rollouts(config: RlhfConfig, questions: int) -> tuple[int, int]:
+def plan_rollouts(run: Run[RlhfConfig], questions: int) -> tuple[int, int]:
     """Prompts in a rollout, and rollouts in the run. The last rollout is filled from the next pass."""
-    count = ranks.count()
+    config, count = run.config, run.start.batch_ranks
     answers, minibatch = config.rollout_size(count), config.minibatch_size(count)
     prompts = answers // config.num_samples_per_prompt
-    rollouts = config.max_steps or math.ceil(config.num_train_epochs * questions / prompts)
+    rollouts = run.length(questions, prompts)
     asked = f"{config.per_device_generation_batch_size} x {config.generation_batches} x {count}"
     grown = "=" if answers == config.requested_rollout_size(count) else "for whole groups and a minibatch, grown from"
     say("batch", f"{answers} answers per rollout {grown} {asked} (per device x generation batches x ranks)")

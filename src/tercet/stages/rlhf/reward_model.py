@@ -12,10 +12,11 @@ from tercet.data.packing import Row
 from tercet.data.tokens import Encoder
 from tercet.models.classifier import PairClassifier
 from tercet.models.loading import Checkpoint, load_classifier, load_scorer
-from tercet.models.packed import Scorer
+from tercet.models.packed import Reader, Scorer, Unadapted
 from tercet.runtime.log import say
+from tercet.stages.common.formats import template_of
 from tercet.stages.common.passes import infer
-from tercet.stages.common.run import Run, freeze, template_of
+from tercet.stages.common.run import Run
 
 # A spread below this share of the mean is rounding, and dividing by it would make rewards out of noise.
 MIN_RELATIVE_STD = 1e-5
@@ -25,24 +26,26 @@ MIN_RELATIVE_STD = 1e-5
 class RewardModel:
     """A decoder reads answers as text, through step 2's encoder, so both steps give one text one score."""
 
-    model: Scorer | PairClassifier
+    model: Reader | PairClassifier
     encoder: Encoder | None
     budget: int
+    pad_token: int | None = None
     mean: float = 0.0
     std: float = 1.0
     cut_inputs: int = 0
+    """Of the answers last scored, how many were too long for the model."""
 
     def score(self, examples: list[Example]) -> torch.Tensor:
         """[rows]: the raw score of each example's `chosen`."""
         if isinstance(self.model, PairClassifier):
             prompts, answers = [e.last_question for e in examples], [e.chosen or "" for e in examples]
             scores, cut = self.model.score(prompts, answers, self.budget)
-            self.cut_inputs += cut
         else:
             assert self.encoder
-            pad = self.model.text_config.pad_token_id
-            rows = [_before_padding(row, pad) for row in self.encoder.encode_all(Encoder.scored, examples)]
-            scores, self.cut_inputs = infer(self.model, rows, self.budget), self.encoder.counts.total()
+            rows = [_before_padding(row, self.pad_token) for row in self.encoder.encode_all(Encoder.scored, examples)]
+            scores, cut = infer(self.model, rows, self.budget), self.encoder.counts.total()
+            self.encoder.counts.clear()
+        self.cut_inputs = cut
         if not scores.isfinite().all():
             raise RunError("The reward model gave a score that is not finite. Check its weights, or use --dtype fp32.")
         return scores
@@ -52,7 +55,6 @@ class RewardModel:
         scores = self.score(examples)
         self.mean, std = float(scores.mean()), float(scores.std())
         self.std = std if std > MIN_RELATIVE_STD * abs(self.mean) else 1.0
-        say("scores", f"standardised by the first policy's mean {self.mean:.3g} and spread {self.std:.3g}")
 
 
 def label_index(checkpoint: Checkpoint, label: str | None) -> int:
@@ -67,18 +69,25 @@ def label_index(checkpoint: Checkpoint, label: str | None) -> int:
     return labels[label]
 
 
-def start_reward_model(run: Run[RlhfConfig], checkpoint: Checkpoint) -> RewardModel:
+def start_reward_model(run: Run[RlhfConfig], checkpoint: Checkpoint, critic: Scorer | None) -> RewardModel:
     config, label = run.config, label_index(checkpoint, run.config.reward_label)
     if not checkpoint.is_decoder_scorer:
         classifier = load_classifier(checkpoint, config.dtype, label)
         say("reward", f"{checkpoint.path}: frozen, reads the last user turn and the answer as a text pair")
         return RewardModel(classifier, None, run.budget)
-    scorer = load_scorer(checkpoint, config.dtype, label=label)
-    freeze("reward", scorer)
+    scorer: Reader
+    if critic and "reward" not in run.roles:
+        scorer = Unadapted(critic)
+        say("reward", "the critic's weights, with the adapter off and a frozen copy of the head")
+    else:
+        with run.loading("reward"):
+            scorer = load_scorer(checkpoint, config.dtype, label=label)
+        run.freeze("reward", scorer)
     # It reads text as it was trained to, whatever the actor's format is.
     own_format = replace(config, prompt_format="auto", chat_template_kwargs=None)
     template = template_of(checkpoint, own_format, run.selection.train)
-    return RewardModel(scorer, Encoder(template, checkpoint.context), run.budget)
+    pad_token = checkpoint.config.get_text_config().pad_token_id
+    return RewardModel(scorer, Encoder(template, checkpoint.context), run.budget, pad_token)
 
 
 def _before_padding(row: Row, pad: int | None) -> Row:

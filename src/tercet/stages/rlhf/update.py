@@ -13,7 +13,6 @@ from tercet.algorithms.kl import ESTIMATORS
 from tercet.algorithms.masked import cleared, padded
 from tercet.algorithms.weights import AGGREGATIONS, importance_weights
 from tercet.data.packing import PackedBatch, Row, read_count
-from tercet.runtime import ranks
 from tercet.runtime.log import Metrics, timed
 from tercet.stages.common.passes import Objective, update
 from tercet.stages.rlhf.experience import Experience
@@ -27,7 +26,7 @@ def learn(
     roles: Roles, experience: Experience, kl_coef: float, seed: list[int], metrics: Metrics, train_actor: bool = True
 ) -> None:
     config, rollout, random = roles.config, experience.rollout, np.random.default_rng(seed)
-    size, count = config.minibatch_size(ranks.count()), len(rollout.rows)
+    size, count = roles.algorithm.minibatch_size, len(rollout.rows)
     orders = [random.permutation(count).tolist() for _ in range(config.ppo_epochs)]
     history = defaultdict(list)
     for minibatch in (order[start : start + size] for order in orders for start in range(0, count, size)):
@@ -44,7 +43,8 @@ def learn(
             break
     metrics["ppo/updates"] = len(history.get("actor/loss", ()))
     for name, values in history.items():
-        metrics.setdefault(name, values[0] if name in FIRST_MINIBATCH else fmean(values))
+        summary = values[0] if name in FIRST_MINIBATCH else values[-1] if "skipped" in name else fmean(values)
+        metrics.setdefault(name, summary)
 
 
 def update_actor(
