@@ -15,6 +15,9 @@ if (($# == 0)); then
   exit 2
 fi
 
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+export TERCET_STATUS_FILE=$scratch/status
 "${launcher[@]}" --module tercet "$@" &
 job=$!
 
@@ -31,3 +34,8 @@ trap : INT # Ctrl-C reaches the ranks from the terminal
 # A trapped signal interrupts `wait`.
 while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
 wait "$job"
+# `deepspeed` also exits with 0 when its launcher has been killed.
+if [[ -z ${REMOTE_RANKS:-} && $(cat "$TERCET_STATUS_FILE" 2>/dev/null) != 0 ]]; then
+  echo "error: The launcher ended before the run did. The same command resumes from the last checkpoint." >&2
+  exit 1
+fi

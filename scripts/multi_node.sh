@@ -13,5 +13,7 @@ first_node=$(awk 'NF && $1 !~ /^#/ { print $1; exit }' "$hostfile")
 options=(--hostfile "$hostfile" --master_addr "${MASTER_ADDR:-$first_node}")
 if [[ -n ${NODE_RANK:-} ]]; then
   options+=(--no_ssh --node_rank "$NODE_RANK")
+else
+  export REMOTE_RANKS=1
 fi
 exec "$(dirname "${BASH_SOURCE[0]}")/launch.sh" "${options[@]}" -- "$@"

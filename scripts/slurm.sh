@@ -9,12 +9,15 @@ set -euo pipefail
 PATH=$PWD/.venv/bin:$PATH
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+export TERCET_STATUS_FILE=$scratch/status
 
 status=0
 # shellcheck disable=SC2016 # each task expands these for itself
 srun --kill-on-bad-exit bash -c \
   'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS exec tercet "$@"' - "$@" || status=$?
-if ((status == 128 + $(kill -l USR1))); then
+if [[ $(cat "$TERCET_STATUS_FILE" 2>/dev/null) == $((128 + $(kill -l USR1))) ]]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -87,19 +87,24 @@ def test_a_run_resumes_on_other_ranks_at_other_stages(whole, tmp_path, monkeypat
         assert_identical(tmp_path / f"{step}_again", tmp_path / f"{step}_two")
 
 
-def test_checkpoints_come_by_the_clock_and_a_finished_run_can_be_made_longer(flags, tmp_path):
+def test_checkpoints_come_by_the_clock_and_a_finished_run_can_be_made_longer(flags, tmp_path, monkeypatch, capsys):
     settings = flags["sft"] | {"lr_scheduler_type": "constant"}
     tiny.run("sft", **settings | {"max_steps": 4, "output_dir": tmp_path / "unbroken"})
     assert not (tmp_path / "unbroken" / "checkpoints").exists()
     tiny.run("sft", **settings, save_minutes=1e-9)
-    tiny.run("sft", **settings | {"max_steps": 4})
+    with pytest.raises(SystemExit, match="2"):
+        tiny.run("sft", **settings, dtype="bf16")
+    interrupted(monkeypatch, "sft", settings | {"max_steps": 4}, at=3)
+    tiny.run("sft", **settings | {"max_steps": 4}, overwrite_output_dir=True)
+    assert "from step 3" in capsys.readouterr().out
     torch.testing.assert_close(tiny.weights(tmp_path / "out"), tiny.weights(tmp_path / "unbroken"), atol=0, rtol=0)
 
 
 def test_an_unfinished_run_is_safe_from_other_settings(whole, tmp_path, monkeypatch, capsys):
     interrupted(monkeypatch, "sft", whole["sft"], at=3)
     for change, words in [
-        ({"seed": 5}, "holds checkpoints from a run with other flags"),
+        ({"seed": 5}, "differs in: seed."),
+        ({"dtype": "bf16"}, "differs in: dtype."),
         ({"per_device_train_batch_size": 3}, "global batch of 16"),
         ({"max_steps": 2}, "has reached step 3"),
     ]:
@@ -113,12 +118,46 @@ def test_an_unfinished_run_is_safe_from_other_settings(whole, tmp_path, monkeypa
     assert not (tmp_path / "out" / "checkpoints").exists()
 
 
+def test_an_edited_template_is_noticed_and_can_be_resumed_with_on_request(world, whole, tmp_path, monkeypatch, capsys):
+    model = shutil.copytree(world.sft, tmp_path / "model")
+    settings = whole["sft"] | {"model_name_or_path": model}
+    interrupted(monkeypatch, "sft", settings, at=2)
+    template = model / "chat_template.jinja"
+    template.write_text(template.read_text().replace("Human", "User"))
+    with pytest.raises(SystemExit, match="2"):
+        tiny.run("sft", **settings)
+    assert "differs in: models" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        tiny.run("sft", **settings, resume_with_changes=True, lora_dim=2)
+    steps = tiny.run("sft", **settings | {"learning_rate": 0.0}, resume_with_changes=True)
+    assert [step["train/learning_rate"] > 0 for step in steps[2:]] == [True, False, False, False]
+
+
+def test_a_failed_export_can_be_tried_again_and_leaves_no_stale_adapter(flags, tmp_path, monkeypatch):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        interrupted(
+            monkeypatch,
+            "sft",
+            flags["sft"] | {"lora_dim": 2},
+            2,
+            lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1])),
+            "1",
+        )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (tmp_path / "out" / "adapter").exists()
+    tiny.run("sft", **flags["sft"])
+    assert not (tmp_path / "out" / "adapter").exists()
+
+
 def test_a_cut_off_checkpoint_is_passed_over_or_else_named(whole, tmp_path, monkeypatch, capsys):
     tiny.run("sft", **whole["sft"] | {"output_dir": tmp_path / "unbroken"})
     interrupted(monkeypatch, "sft", whole["sft"] | {"save_interval": 1}, at=3)
     shutil.copytree(tmp_path / "out", tmp_path / "all_cut")
     for folder in ("out/checkpoints/step_3", "all_cut/checkpoints/step_3", "all_cut/checkpoints/step_2"):
-        (tmp_path / folder / "model-00000.safetensors").write_bytes(b"cut")
+        file = tmp_path / folder / "model-00000.safetensors"
+        file.write_bytes(file.read_bytes()[:-999] + bytes(999 * folder.endswith("3")))
     tiny.run("sft", **whole["sft"])
     assert "step_3 is cut off" in capsys.readouterr().out
     assert_identical(tmp_path / "out", tmp_path / "unbroken")
@@ -189,7 +228,9 @@ def ended(process, family):
     return output
 
 
-@pytest.mark.parametrize("how", ["SIGTERM to the script", "SIGTERM to deepspeed", "Ctrl-C", "a dead rank"])
+@pytest.mark.parametrize(
+    "how", ["SIGTERM to the script", "SIGTERM to deepspeed", "Ctrl-C", "a dead rank", "a dead launcher"]
+)
 def test_a_launched_run_that_is_ended_says_so_and_leaves_a_checkpoint_and_no_process(how, flags, tmp_path):
     settings = flags["sft"] | {"max_steps": 10**6, "save_interval": 2 if how == "a dead rank" else 0}
     script = ["env", "GPUS=2", f"PORT={tiny.free_port()}", tiny.ROOT / "scripts" / "one_node.sh", "sft"]
@@ -198,6 +239,8 @@ def test_a_launched_run_that_is_ended_says_so_and_leaves_a_checkpoint_and_no_pro
         process.terminate()
     elif how == "SIGTERM to deepspeed":
         family[0].terminate()
+    elif how == "a dead launcher":
+        next(each for each in family if "deepspeed.launcher.launch" in each.cmdline()).kill()
     elif how == "Ctrl-C":
         for each in (process, *family):
             each.send_signal(signal.SIGINT)

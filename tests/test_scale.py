@@ -16,7 +16,7 @@ from tercet.config.supervised import SftConfig
 from tercet.data.packing import pack
 from tercet.models.loading import Checkpoint
 from tercet.models.memory import Role, fit_memory
-from tercet.runtime import shards
+from tercet.runtime import ranks, shards
 from tercet.stages.rlhf.loop import iterate
 
 
@@ -178,7 +178,7 @@ def test_a_deepspeed_config_is_merged_over_ours(flags, tmp_path, capsys):
     assert (engine.zero_optimization_stage(), engine.zero_reduce_bucket_size(), engine.gradient_clipping()) == (
         1,
         99,
-        7,
+        1,
     )
     assert "no effect optimizer in --deepspeed_config" in capsys.readouterr().out
     for content, flag, words in [(theirs, 2, "says 1"), ({"zero_optimization": {"stag": 1}}, None, "stag")]:
@@ -198,6 +198,12 @@ def test_auto_takes_the_fastest_settings_that_fit_8b_weights(gpus, gib, lora, st
     chosen = fit_memory(config, [Role("model", Checkpoint("m", shape, None, None))], 2048, gpus, gib * 2**30, "cuda")
     assert (chosen.zero_stage, chosen.gradient_checkpointing) == (stage, checkpointing)
     assert 2048 <= chosen.max_tokens_per_micro_batch <= 8192
+
+
+def test_an_actor_too_large_to_gather_takes_deepspeeds_rollout(flags, monkeypatch, capsys):
+    monkeypatch.setattr(ranks, "total_memory", lambda: 2**20)
+    tiny.run("rlhf", **flags["rlhf"] | {"max_steps": 1}, actor_zero_stage=3)
+    assert "HybridEngineRollout" in capsys.readouterr().out
 
 
 def test_running_out_of_memory_names_the_phase_and_the_flags(flags):

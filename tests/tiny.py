@@ -180,7 +180,7 @@ def shell(command, cwd=ROOT):
 @contextmanager
 def ppo(**settings):
     """Step 3's models and prompts as they are before the first rollout."""
-    config = parse(RlhfConfig, as_flags(settings), "tercet rlhf")
+    config = parse(RlhfConfig, as_flags(settings | {"overwrite_output_dir": True}), "tercet rlhf")
     inputs = open_inputs(config)
     run = prepare(config.fitted_to(128), inputs.roles(config))
     questions, _ = run.encode(Encoder.question, run.config.max_prompt_seq_len, "--max_prompt_seq_len")
@@ -190,7 +190,6 @@ def ppo(**settings):
 
 
 def weights(folder):
-
     return load_file(Path(folder) / "model.safetensors")
 
 

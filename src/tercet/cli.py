@@ -7,9 +7,11 @@ import os
 import sys
 import time
 import warnings
+from contextlib import suppress
+from pathlib import Path
 
 from tercet.config.demo import DemoConfig
-from tercet.config.errors import NothingToDo, RankError, RunError, UsageError
+from tercet.config.errors import NothingToDo, RankError, RunError, Stopped, UsageError
 from tercet.config.parse import parse
 from tercet.config.rlhf import RlhfConfig
 from tercet.config.supervised import DpoConfig, RewardConfig, SftConfig
@@ -35,18 +37,28 @@ def main(arguments: list[str] | None = None) -> None:
     _, arguments = launcher.parse_known_args(arguments)
     first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
-        _dispatch(arguments, first_on_node)
-    except NothingToDo:
-        pass
+        with suppress(NothingToDo):
+            _dispatch(arguments, first_on_node)
+        _record(0)
     except RunError as error:
-        time.sleep(0 if first_on_node or isinstance(error, RankError) else GRACE_SECONDS)
-        print(f"error: {error}", file=sys.stderr)
+        _record(error.exit_status)
+        if first_on_node or not isinstance(error, Stopped):  # all ranks stop together, and none need wait
+            time.sleep(0 if first_on_node or isinstance(error, RankError) else GRACE_SECONDS)
+            print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except SystemExit as stop:  # tyro has printed the help, or what is wrong with the flags
+        _record(2 if stop.code else 0)
         time.sleep(0 if first_on_node or not stop.code else GRACE_SECONDS)
         raise
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _record(status: int) -> None:
+    """For the launch scripts. `deepspeed` exits with 0 if its launcher is killed, and `srun` reports any task's."""
+    if (path := os.environ.get("TERCET_STATUS_FILE")) and os.environ.get("LOCAL_RANK", "0") == "0":
+        with suppress(OSError):  # the script is on another node
+            Path(path).write_text(str(status))
 
 
 def _dispatch(arguments: list[str], speak: bool) -> None:
@@ -69,8 +81,10 @@ def _quieten_libraries() -> None:
     warnings.filterwarnings(
         "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
     )  # as DeepSpeed calls it
+    import huggingface_hub.utils
     import transformers
 
     transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # and with it the hub's, which show downloads
+    if sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        huggingface_hub.utils.enable_progress_bars()

@@ -56,6 +56,8 @@ class StepConfig:
     """Save a checkpoint whenever this long has passed since the last; 0 never."""
     save_total_limit: int = 2
     """Checkpoints to keep."""
+    resume_with_changes: bool = False
+    """Resume from the folder's checkpoint although flags or inputs differ, say after mending a reward function."""
     dry_run: bool = False
     """Check everything and print the plan, but load no weights."""
 

@@ -14,6 +14,7 @@ OWN_KEYS = {
     "train_micro_batch_size_per_gpu": "--max_tokens_per_micro_batch",
     "gradient_accumulation_steps": "--gradient_accumulation_steps",
     "managed_gradient_accumulation": "--max_tokens_per_micro_batch",
+    "gradient_clipping": "--max_grad_norm",
     "hybrid_engine": "--rollout_backend",
 }
 

@@ -132,7 +132,7 @@ class ObjectiveConfig(StepConfig):
 
     @property
     def other_inputs(self) -> list[str]:
-        functions = [name.rpartition(":")[0] for name in (*self.reward_fn, self.eval_reward_fn or "")]
+        functions = [name.rpartition(":")[0] for name in self.reward_fn]
         return [path for path in (*functions, self.unsupervised_dataset_name) if path]
 
     def idle_flags(self, ranks: int) -> dict[str, str]:

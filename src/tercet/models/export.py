@@ -1,6 +1,7 @@
 """Writes folders that plain transformers loads."""
 
 import copy
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ def export(model: PackedModel, template: Template, manifest: Manifest, folder: P
     weights = _whole_weights(model.model)
     if ranks.is_main():
         withdraw_manifest(folder)
+        shutil.rmtree(folder / "adapter", ignore_errors=True)
         if isinstance(model, Policy):
             model.model.generation_config = _savable(model.model.generation_config, stop_tokens(model, template))
         if model.lora:

@@ -20,6 +20,7 @@ from tercet.models.classifier import PairClassifier
 from tercet.models.linear import speed_up
 from tercet.models.packed import Policy, Scorer
 from tercet.runtime import ranks, shards
+from tercet.runtime.failures import is_out_of_memory
 from tercet.runtime.manifest import Manifest, read_manifest
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -161,7 +162,9 @@ def _load(auto: Any, checkpoint: Checkpoint, config: Any, dtype: str, new_weight
         model, report = auto.from_pretrained(
             checkpoint.path, config=config, dtype=DTYPES[dtype], output_loading_info=True, trust_remote_code=False
         )
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UsageError(f"Cannot load {checkpoint.path}: {first_line(error)}. Give a whole model folder.") from error
     # Transformers fills a missing weight with random numbers and goes on.
     if missing := sorted(set(report["missing_keys"]) - new_weights):

@@ -78,6 +78,8 @@ def estimate(role: Role, config: StepConfig, tokens: int, count: int, device: st
     gradients = trained * size if stage < 2 else 4 * trained / count
     optimizer = trained * (8 if stage == 0 and size == 4 else 12) / (count if stage else 1)
     training = (gradients if stage < 2 else 0) if off_device else gradients + optimizer
+    if role.prefix == "actor_" and getattr(config, "enable_ema", False):
+        training += 4 * trained / count
     kept = (
         text.num_hidden_layers + ACTIVATIONS
         if optimization.gradient_checkpointing
@@ -89,6 +91,16 @@ def estimate(role: Role, config: StepConfig, tokens: int, count: int, device: st
 
 def peak(estimates: list[Estimate]) -> float:
     return sum(each.weights + each.training for each in estimates) + max(each.working for each in estimates)
+
+
+def can_gather(role: Role, config: StepConfig, estimates: list[Estimate], memory: int) -> bool:
+    """Whether a model's whole weights, and a fifth more for a KV cache, fit beside all that stays on the device."""
+    whole = role.skeleton.num_parameters() * DTYPES[config.dtype].itemsize
+    generating = Estimate(0, 0, 1.2 * whole)
+    return (
+        role.stage(config) < 3
+        or peak([generating, *(replace(e, working=0) for e in estimates)]) <= USABLE_SHARE * memory
+    )
 
 
 def choose_dtype(config: StepConfig, earlier_try: str | None) -> str:

@@ -16,11 +16,9 @@ from tercet.rollout import stock
 from tercet.rollout.decoder import Decoder
 from tercet.rollout.sampling import Answers, Sampling
 from tercet.rollout.twin import Twin
-from tercet.runtime import ranks, shards
+from tercet.runtime import ranks
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.5
-# Under ZeRO-3, the whole weights may take this share of the memory that is free before any optimizer state exists.
-GATHERED_SHARE_OF_FREE_MEMORY = 0.35
 # The sampler holds about this many bytes for each row and each token of the vocabulary.
 SAMPLER_BYTES = 32
 
@@ -46,10 +44,6 @@ class HybridEngine(DeepSpeedHybridEngine):
 
     def eval(self) -> None:
         DeepSpeedEngine.eval(self)  # the hybrid engine's own prints timings
-
-    def can_gather(self) -> bool:
-        size = sum(shards.shape(p).numel() * p.element_size() for p in self.module.parameters() if shards.is_sharded(p))
-        return bool(ranks.smallest(size <= GATHERED_SHARE_OF_FREE_MEMORY * ranks.free_memory()))
 
     @torch.no_grad()
     def use_decoder(self) -> bool:

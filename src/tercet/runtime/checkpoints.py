@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
@@ -31,8 +32,8 @@ Models = dict[str, tuple[EngineState, Ema | None]]
 class Saved:
     """`state.json`. Random numbers need no state, since all are drawn from the seed and the step."""
 
-    identity: str
-    """A hash of the flags and inputs that may not change between tries."""
+    identity: dict[str, Any]
+    """The flags, and hashes of the inputs, that may not change between tries."""
     global_batch: list[int]
     batch_ranks: int
     """The number of ranks at which the batch flags give that batch."""
@@ -44,24 +45,21 @@ class Saved:
     """The step's own, such as the KL coefficient."""
     counters: dict[str, Any] = field(default_factory=dict)
     files: dict[str, int] = field(default_factory=dict)
-    """The size of each."""
+    """The CRC-32 of each."""
 
 
 def newest(run_folder: Path) -> Saved | None:
-    """The newest whole checkpoint, or None if the run has none."""
+    """The newest whole checkpoint, or None if the run has none. The ranks share the checking out."""
+    folders = _folders(run_folder)
+    if any(names != [path.name for path in folders] for names in ranks.gathered([path.name for path in folders])):
+        raise UsageError(f"The ranks see different checkpoints in {run_folder}. Use a disk that all nodes share.")
     damaged: list[Path] = []
-    for folder in reversed(_folders(run_folder)):
-        try:
-            stored = json.loads((folder / "state.json").read_bytes())
-            if (version := stored.pop("format_version")) > FORMAT_VERSION:
-                raise UsageError(f"{folder} has format {version}; this Tercet reads {FORMAT_VERSION}. Upgrade Tercet.")
-            saved = Saved(**stored)
-            if all((folder / name).stat().st_size == size for name, size in saved.files.items()):
-                for name in damaged:
-                    say("warning", f"{name} is cut off or damaged, and is passed over")
-                return saved
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
+    for folder in reversed(folders):
+        saved = _checked(folder)
+        if ranks.smallest(saved is not None):
+            for name in damaged:
+                say("warning", f"{name} is cut off or damaged, and is passed over")
+            return saved
         damaged.append(folder)
     if damaged:
         raise UsageError(
@@ -71,12 +69,33 @@ def newest(run_folder: Path) -> Saved | None:
     return None
 
 
+def _checked(folder: Path) -> Saved | None:
+    try:
+        stored = json.loads((folder / "state.json").read_bytes())
+        if (version := stored.pop("format_version")) > FORMAT_VERSION:
+            raise UsageError(f"{folder} has format {version}; this Tercet reads {FORMAT_VERSION}. Upgrade Tercet.")
+        saved = Saved(**stored)
+        mine = list(saved.files)[ranks.rank() :: ranks.count()]
+        return saved if all(_checksum(folder / name) == saved.files[name] for name in mine) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
 def save(run_folder: Path, saved: Saved, models: Models, keep: int) -> None:
     """The folder gets its name only when all of it is on disk. The ranks write its files side by side."""
     target = run_folder / FOLDER / f"step_{saved.step}"
     partial_folder = target.with_name("partial")
     _together(target, partial(_begin, partial_folder) if ranks.is_main() else None)
     files = list(_files(models))
+    checksums: dict[str, int] = {}
     for first in range(0, len(files), ranks.count()):
         write = None
         for owner, (file, model, names) in enumerate(files[first : first + ranks.count()]):
@@ -87,8 +106,9 @@ def save(run_folder: Path, saved: Saved, models: Models, keep: int) -> None:
                     if owner == ranks.rank():
                         tensors[f"{name}/{kind}"] = tensor.to("cpu", copy=True).contiguous()
             if owner == ranks.rank():
-                write = partial(_write, tensors, partial_folder / file)
+                write = partial(_write, tensors, partial_folder / file, checksums)
         _together(target, write)
+    saved = replace(saved, files={name: value for part in ranks.gathered(checksums) for name, value in part.items()})
     saved = replace(saved, counters={model: state.counters() for model, (state, _) in models.items()})
     _together(target, partial(_finish, partial_folder, target, saved, keep) if ranks.is_main() else None)
 
@@ -104,13 +124,16 @@ def restore(run_folder: Path, saved: Saved, models: Models) -> None:
                 for key in file.keys():  # noqa: SIM118
                     name, _, kind = key.rpartition("/")
                     stored.setdefault(name, {})[kind] = file
-            if stored.keys() != state.parameters.keys():
-                raise UsageError(f"{folder} holds other weights than the {model} has. Use the libraries that saved it.")
+            shapes = {name: files["weight"].get_slice(f"{name}/weight").get_shape() for name, files in stored.items()}
+            if shapes != {name: list(shards.shape(parameter)) for name, parameter in state.parameters.items()}:
+                raise UsageError(
+                    f"{folder} holds other weights than this {model} has. Put its flags back as they were."
+                )
             for name in state.parameters:
                 tensors = {kind: file.get_tensor(f"{name}/{kind}") for kind, file in stored[name].items()}
                 state.set(name, tensors)
                 if ema:
-                    ema.set(name, tensors["ema"])
+                    ema.set(name, tensors.get("ema", tensors["weight"]))
         state.set_counters(saved.counters[model])
 
 
@@ -151,13 +174,13 @@ def _begin(folder: Path) -> None:
     folder.mkdir(parents=True)
 
 
-def _write(tensors: dict[str, torch.Tensor], path: Path) -> None:
+def _write(tensors: dict[str, torch.Tensor], path: Path, checksums: dict[str, int]) -> None:
     save_file(tensors, path)
     _sync(path)
+    checksums[path.name] = _checksum(path)
 
 
 def _finish(folder: Path, target: Path, saved: Saved, keep: int) -> None:
-    saved = replace(saved, files={path.name: path.stat().st_size for path in sorted(folder.glob("*.safetensors"))})
     (folder / "state.json").write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(saved)}, indent=2) + "\n")
     _sync(folder / "state.json")
     older = [path for path in _folders(target.parents[1]) if int(path.name[5:]) < saved.step]

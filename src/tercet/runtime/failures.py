@@ -13,7 +13,7 @@ from tercet.runtime import ranks
 SMALLER_PASSES = "Lower --max_tokens_per_micro_batch"
 SMALLER_MODELS = "use {0}zero_stage 3 on several GPUs, --offload, or {0}lora_dim 16"
 CURES = {
-    "generate": "Lower --max_answer_seq_len or --max_tokens_per_micro_batch",
+    "generate": f"{SMALLER_PASSES} or --max_answer_seq_len, or under ZeRO-3 use --rollout_backend deepspeed",
     "step": f"{SMALLER_PASSES}, add --gradient_checkpointing, or {SMALLER_MODELS.format('--')}",
     "actor": f"{SMALLER_PASSES}, add --actor_gradient_checkpointing, or {SMALLER_MODELS.format('--actor_')}",
     "critic": f"{SMALLER_PASSES}, add --critic_gradient_checkpointing, or {SMALLER_MODELS.format('--critic_')}",
@@ -23,12 +23,16 @@ CURES = {
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|NCCL communicator was aborted")
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 @contextmanager
 def explained(phase: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        if is_out_of_memory(error):
             cure = CURES.get(phase, f"{SMALLER_PASSES}, or use ZeRO stage 3, --offload or LoRA")
             message = f"Rank {ranks.rank()} ran out of memory in the {phase} phase. {cure}. --dry_run gives estimates."
             raise RankError(message) from error

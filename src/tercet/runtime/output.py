@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import IO
 
 import yaml
 
 from tercet.config.base import StepConfig
 from tercet.config.errors import UsageError
+from tercet.runtime import ranks
 from tercet.runtime.checkpoints import FOLDER as CHECKPOINTS
+from tercet.runtime.log import say
 from tercet.runtime.manifest import FILE_NAME, read_manifest
 
 ROLE_FOLDERS = ("actor", "critic", "actor_ema")
@@ -40,20 +43,19 @@ def claim(config: StepConfig, fingerprint: str, start: int) -> Iterator[None]:
     folder = Path(config.output_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / LOCK).open("w")
+        lock = (folder / LOCK).open("a")
     except OSError as error:
         raise UsageError(f"Cannot write to --output_dir {folder}: {error.strerror}. Choose another folder.") from error
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UsageError(f"Another run is writing to --output_dir {folder}. Choose another folder.") from error
+        _take(lock, folder)
         previous = folder / PREVIOUS
-        if not start:
-            if not previous.exists() and ((folder / FILE_NAME).exists() or _has_checkpoints(folder)):
-                previous.mkdir()
+        if not previous.exists() and ((folder / FILE_NAME).exists() or (_has_checkpoints(folder) and not start)):
+            previous.mkdir()  # for a finished run that is made longer it stays empty, and marks that as unfinished
+            if not start:
                 _move_logs(folder, previous)
+        if not start:
             _remove_logs(folder)
+        print("unfinished", file=lock, flush=True)
         # Permission to overwrite is for one command, and is not handed on to whoever reads the file back.
         settings = asdict(config) | {"overwrite_output_dir": False}
         (folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
@@ -64,11 +66,31 @@ def claim(config: StepConfig, fingerprint: str, start: int) -> Iterator[None]:
                 _remove_logs(folder)
                 _move_logs(previous, folder)
                 previous.rmdir()
+                lock.truncate(0)
             raise
+        lock.truncate(0)
         shutil.rmtree(previous, ignore_errors=True)
         for role in ROLE_FOLDERS:  # one that the old run exported, and this one has not, would pass for this one's
             if (manifest := read_manifest(folder / role)) and manifest.fingerprint != fingerprint:
                 shutil.rmtree(folder / role)
+
+
+def require_free(config: StepConfig) -> None:
+    """Before the checkpoints are looked at, since a run that is stopping may be about to save one."""
+    folder = Path(config.output_dir)
+    if ranks.is_main() and (folder / LOCK).exists():
+        with (folder / LOCK).open("a") as lock:
+            _take(lock, folder)
+    ranks.gathered(None)
+
+
+def _take(lock: IO[str], folder: Path) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise UsageError(f"Another run is writing to --output_dir {folder}. Choose another folder.") from error
+    except OSError:
+        say("warning", f"the disk of {folder} has no locks, so nothing keeps a second run out of it")
 
 
 def check(config: StepConfig, start: int) -> None:
@@ -78,9 +100,9 @@ def check(config: StepConfig, start: int) -> None:
     for path in map(Path, (*config.model_paths, *config.data_path, *config.eval_data_path)):
         if path.exists() and path.resolve() in written:
             raise UsageError(f"--output_dir {folder} holds {path}, which this run starts from. Choose another folder.")
-    # Only logs beside our lock file are known to be those of a run that never finished.
-    precious = MODEL_FILES if (folder / LOCK).exists() else MODEL_FILES + LOG_FILES
-    found = [name for name in precious if (folder / name).exists()] + [CHECKPOINTS] * _has_checkpoints(folder)
+    # The lock file is empty unless a run has left the folder unfinished, perhaps with half of an export in it.
+    unfinished = (folder / LOCK).exists() and (folder / LOCK).stat().st_size and not (folder / PREVIOUS).exists()
+    found = [name for name in ((FILE_NAME,) if unfinished else MODEL_FILES + LOG_FILES) if (folder / name).exists()]
     if found and not start and not config.overwrite_output_dir:
         raise UsageError(
             f"--output_dir {folder} holds {found[0]} from a run with other flags, data or models. "

@@ -16,13 +16,14 @@ from tercet.runtime.checkpoints import Saved
 from tercet.runtime.log import say
 from tercet.runtime.manifest import Manifest
 from tercet.stages.common.formats import format_notes, template_of
-from tercet.stages.common.run import Config, Run
+from tercet.stages.common.run import Config, Run, say_idle
 
 # Flags for memory and logging. The inputs count by their contents, and not by their names.
 INCIDENTAL = re.compile(
-    r"output_dir|_path$|^save_|^eval_interval|tensorboard|dry_run"
-    r"|micro_batch|checkpointing|zero_stage|offload|deepspeed_config|^dtype"
+    r"output_dir|_path$|^save_|^eval_|tensorboard|dry_run|resume_with_changes"
+    r"|micro_batch|checkpointing|zero_stage|offload|deepspeed_config|^dtype|rollout_backend"
 )
+MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 LENGTH_AND_BATCH = re.compile(r"max_steps|num_train_epochs|batch_size|generation_batches|accumulation")
 
 
@@ -40,8 +41,10 @@ def prepare(config: Config, roles: list[Role]) -> Run[Config]:
     # A flag at its default is left out, so that a flag which a later release adds does not change the hash.
     flags = {key: value for key, value in asdict(config).items() if config.is_set(key) and not INCIDENTAL.search(key)}
     changeable = {key: flags.pop(key) for key in list(flags) if LENGTH_AND_BATCH.search(key)}
-    inputs = [_stamp(Path(path)) for path in config.model_paths + config.other_inputs]
-    identity = _hash(config.name, flags, selection.digests, inputs)
+    inputs = {"models": config.model_paths, "other files": config.other_inputs}
+    flags |= {name: _hash([_stamp(Path(path)) for path in paths]) for name, paths in inputs.items()}
+    identity = json.loads(json.dumps(flags | {"step": config.name, "data": _hash(selection.digests)}))
+    output.require_free(config)
     resumed = _checkpoint_to_resume(config, identity)
     config = replace(config, dtype=choose_dtype(config, resumed and resumed.dtype))  # type: ignore[arg-type]
     fingerprint = _hash(identity, changeable, config.dtype)
@@ -66,15 +69,29 @@ def prepare(config: Config, roles: list[Role]) -> Run[Config]:
     return Run(config, by_name, template, selection, manifest, _continued(config, resumed) if resumed else start)
 
 
-def _checkpoint_to_resume(config: StepConfig, identity: str) -> Saved | None:
+def _checkpoint_to_resume(config: StepConfig, identity: dict[str, Any]) -> Saved | None:
     """An unfinished try is taken up even with --overwrite_output_dir, as a job that is requeued repeats its flags."""
     folder = Path(config.output_dir)
     if config.overwrite_output_dir and output.holds_finished_run(folder):
         return None
-    saved = checkpoints.newest(folder)
-    if len(set(ranks.gathered(saved and saved.step))) > 1:
-        raise UsageError(f"The ranks see different checkpoints in {folder}. Use a disk that all nodes share.")
-    return saved if saved and saved.identity == identity else None
+    if not (saved := checkpoints.newest(folder)):
+        say_idle(config, {"resume_with_changes": "there is no checkpoint"})
+        return None
+    before, now = (
+        saved.identity | {"dtype": saved.dtype},
+        identity | {"dtype": config.dtype.replace("auto", saved.dtype)},
+    )
+    changed = ", ".join(sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)))
+    if changed and config.resume_with_changes:
+        say("warning", f"since the checkpoint, these have changed: {changed}")
+    elif changed and config.overwrite_output_dir:
+        return None
+    elif changed:
+        raise UsageError(
+            f"--output_dir {folder} holds checkpoints of a run that differs in: {changed}. Choose another folder, or "
+            "add --resume_with_changes to go on from them, or --overwrite_output_dir to discard them."
+        )
+    return replace(saved, identity=identity)
 
 
 def _continued(config: StepConfig, saved: Saved) -> Saved:
@@ -93,14 +110,14 @@ def _hash(*parts: Any) -> str:
 
 
 def _stamp(path: Path) -> Any:
-    """Changes when a file does, or the weights in a folder, but not when they are copied to another disk."""
+    """Changes when a file does, or a model in a folder, but not when it is copied to another disk."""
     if not path.exists():
         return str(path)  # a hub name
     digest = hashlib.sha256()
-    for file in [path] if path.is_file() else sorted([*path.glob("*.safetensors"), *path.glob("*.bin")]):
-        with file.open("rb") as stream:  # 64 samples, which of a small file are all of it
-            size = file.stat().st_size
-            for offset in range(0, size, max(2**16, size // 64)):
+    for file in [path] if path.is_file() else sorted(each for each in path.iterdir() if each.suffix in MODEL_SUFFIXES):
+        size = file.stat().st_size
+        with file.open("rb") as stream:  # all of a small file, and 1,024 samples of a large one
+            for offset in range(0, size, max(2**16, size // 1024)):
                 stream.seek(offset)
                 digest.update(stream.read(2**16))
     return digest.hexdigest()

@@ -17,7 +17,7 @@ from tercet.data.splits import Selection
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder
 from tercet.models.loading import load_policy, sharding
-from tercet.models.memory import USABLE_SHARE, Role, estimate, peak
+from tercet.models.memory import USABLE_SHARE, Estimate, Role, can_gather, estimate, peak
 from tercet.models.packed import PackedModel, Policy, Reader, Unadapted
 from tercet.models.probe import choose_path
 from tercet.runtime import output, ranks, shards
@@ -130,6 +130,13 @@ class Run(Generic[Config]):
         self.freeze("reference", reference)
         return reference
 
+    def can_gather(self, name: str) -> bool:
+        return can_gather(self.roles[name], self.config, self._estimates(), ranks.smallest(ranks.total_memory()))
+
+    def _estimates(self) -> list[Estimate]:
+        tokens, device = max(self.budget, self.config.longest_row), ranks.device().type
+        return [estimate(role, self.config, tokens, ranks.count(), device) for role in self.roles.values()]
+
     def _settings(self, name: str) -> Settings:
         role = self.roles[name]
         offload = self.config.offload if role.trained else role.offloaded
@@ -138,8 +145,7 @@ class Run(Generic[Config]):
     def _announce(self) -> None:
         config, device, memory = self.config, ranks.device().type, ranks.total_memory()
         say("compute", f"{ranks.count()} x {device}, {config.dtype}, micro-batches of up to {self.budget:,} tokens")
-        tokens = max(self.budget, config.longest_row)
-        estimates = [estimate(role, config, tokens, ranks.count(), device) for role in self.roles.values()]
+        estimates = self._estimates()
         say("memory", f"about {peak(estimates) / 2**30:.1f} of {memory / 2**30:.1f} GiB per rank")
         for role, each in zip(self.roles.values(), estimates, strict=True):
             self._settings(role.name)  # DeepSpeed checks them

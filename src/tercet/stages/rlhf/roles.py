@@ -139,7 +139,7 @@ def _start_actor(run: Run[RlhfConfig], checkpoint: Checkpoint, updates: int) -> 
     engine = run.train("actor", policy, updates, HybridEngine)
     if config.rollout_backend == "fast" and not engine.use_decoder():
         raise UsageError(f"{checkpoint.path} fails the parity probe of --rollout_backend fast. Use auto or deepspeed.")
-    if config.rollout_backend == "auto" and engine.can_gather():
+    if config.rollout_backend == "auto" and run.can_gather("actor"):
         engine.use_decoder()
     graph = ", as a CUDA graph" if engine.captured else ", which this model keeps out of a CUDA graph"
     decoder = "Tercet's decoder" + (graph if ranks.device().type == "cuda" else "")

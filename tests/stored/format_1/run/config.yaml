@@ -11,6 +11,7 @@ enable_tensorboard: false
 save_interval: 0
 save_minutes: 15.0
 save_total_limit: 2
+resume_with_changes: false
 dry_run: false
 num_train_epochs: 1
 max_steps: 5
