@@ -10,6 +10,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+from tercet.config.data import DataConfig
 from tercet.config.demo import DemoConfig
 from tercet.config.errors import NothingToDo, RankError, RunError, Stopped, UsageError
 from tercet.config.parse import parse
@@ -22,6 +23,7 @@ COMMANDS: dict[str, tuple[type, str]] = {
     "reward": (RewardConfig, "tercet.stages.reward"),
     "rlhf": (RlhfConfig, "tercet.stages.rlhf.loop"),
     "dpo": (DpoConfig, "tercet.stages.dpo"),
+    "data": (DataConfig, "tercet.tools.data"),
     "demo": (DemoConfig, "tercet.tools.demo"),
 }
 # A launcher kills every rank once one exits. The others wait this long, so that a mistake is reported once,

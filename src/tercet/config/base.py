@@ -32,11 +32,21 @@ class StepConfig:
     """For each trained model, by the prefix of its flags, the learning rate without LoRA."""
 
     data_path: tuple[str, ...]
-    """JSON or JSON Lines files, or names of data sets on the Hugging Face hub."""
+    """Files, folders, or data sets on the Hugging Face hub as NAME, NAME:CONFIG or NAME:CONFIG:SPLIT."""
+    data_weights: tuple[float, ...] = ()
+    """Each source's proportion of the training rows. Unset, every row counts once."""
+    data_columns: tuple[str, ...] = ()
+    """Your names for the columns, such as prompt=Title chosen=Body."""
     data_split: str | None = None
     """Weights of the three steps' shares of each source, such as 2,4,4. Unset, only preference pairs are cut."""
     eval_data_path: tuple[str, ...] = ()
     """Held-out data, used whole. Unset, the source's test split serves, or else 5% of its prompts."""
+    data_output_path: str | None = None
+    """Where tokenised data is cached. Unset, in the Hugging Face cache."""
+    preprocessing_num_workers: int | None = None
+    """Processes that tokenise. Unset, one per core, up to 16."""
+    tokenizer_name_or_path: str | None = None
+    """The tokenizer for a model folder that has none, as DeepSpeed-Chat's do not."""
     prompt_format: Literal["auto", "chat", "raw"] = "auto"
     """Whether rows of plain strings become chat turns or are joined as written. auto follows the earlier step."""
     system_prompt: str | None = None
@@ -50,6 +60,8 @@ class StepConfig:
     """Replace a finished run in the output folder."""
     enable_tensorboard: bool = True
     """Write TensorBoard events beside metrics.jsonl."""
+    tensorboard_path: str | None = None
+    """Also write the events here, in a folder named after --output_dir."""
     save_interval: int = 0
     """Save a checkpoint every so many steps."""
     save_minutes: float = 15.0
@@ -102,6 +114,10 @@ class StepConfig:
                 raise UsageError(f"--{field.name} is {value}. Give a finite number.")
         if not self.data_path:
             raise UsageError("--data_path names no data. Give it a file or a hub name.")
+        weights = self.data_weights
+        if weights and (len(weights) != len(self.data_path) or not all(0 < weight < math.inf for weight in weights)):
+            raise UsageError(f"--data_weights needs a weight above 0 for each of the {len(self.data_path)} sources.")
+        self.require_positive("preprocessing_num_workers")
         self.require_positive(
             "num_train_epochs", "max_steps", "gradient_accumulation_steps", "max_tokens_per_micro_batch"
         )

@@ -68,6 +68,8 @@ class SftConfig(SupervisedConfig):
 
     output_dir: str = "output/sft"
     """Where the model, the metrics and the resolved flags go."""
+    sft_only_data_path: tuple[str, ...] = ()
+    """More sources, which --data_split does not cut."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -74,7 +74,7 @@ class Checkpoint:
         return other.tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
 
 
-def open_checkpoint(path: str) -> Checkpoint:
+def open_checkpoint(path: str, tokenizer_path: str | None = None) -> Checkpoint:
     folder = Path(path)
     if folder.is_dir() and not (folder / "config.json").is_file():
         cure = f"Did you mean {folder / 'actor'}?" if (folder / "actor").is_dir() else "Give a finished step's output."
@@ -83,7 +83,7 @@ def open_checkpoint(path: str) -> Checkpoint:
         raise UsageError(f"There is no model folder {path} (the working folder is {Path.cwd()}). Check the path.")
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_path or path, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot open the model {path}: {first_line(error)}. Check the path or name.") from error
     # Where the files are missing, transformers makes a tokenizer of special tokens alone.

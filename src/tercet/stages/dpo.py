@@ -17,7 +17,7 @@ from tercet.stages.common.supervised import fit, plan_steps
 
 
 def run(config: DpoConfig) -> None:
-    checkpoint = open_checkpoint(config.model_name_or_path)
+    checkpoint = open_checkpoint(config.model_name_or_path, config.tokenizer_name_or_path)
     checkpoint.require_language_model()
     frozen = [] if config.lora_dim else [Role("reference", checkpoint, trained=False)]
     run = prepare(config.fitted_to(checkpoint.context), [Role("model", checkpoint), *frozen])

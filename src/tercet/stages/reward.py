@@ -21,7 +21,7 @@ CALIBRATION_PAIRS = 32
 
 
 def run(config: RewardConfig) -> None:
-    checkpoint = open_checkpoint(config.model_name_or_path)
+    checkpoint = open_checkpoint(config.model_name_or_path, config.tokenizer_name_or_path)
     checkpoint.require_scorer()
     run = prepare(config.fitted_to(checkpoint.context), [Role("model", checkpoint, is_scorer=True)])
     config = run.config

@@ -15,7 +15,7 @@ from tercet.stages.common.supervised import fit, plan_steps
 
 
 def run(config: SftConfig) -> None:
-    checkpoint = open_checkpoint(config.model_name_or_path)
+    checkpoint = open_checkpoint(config.model_name_or_path, config.tokenizer_name_or_path)
     checkpoint.require_language_model()
     run = prepare(config.fitted_to(checkpoint.context), [Role("model", checkpoint)])
     config = run.config
