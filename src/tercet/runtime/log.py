@@ -19,6 +19,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tercet.runtime import ranks
 from tercet.runtime.failures import explained
+from tercet.runtime.text import number, printable
 
 Metrics = dict[str, torch.Tensor | float]
 
@@ -30,11 +31,6 @@ def say(topic: str, text: str) -> None:
     """One line of the plan."""
     if ranks.is_main():
         print(f"{topic:<10}{text}", flush=True)
-
-
-def printable(text: str) -> str:
-    """Text on one line, with nothing in it that a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 @contextmanager
@@ -130,6 +126,4 @@ class RunLog(ExitStack):
 
 
 def _listed(values: dict[str, float], names: tuple[str, ...]) -> str:
-    return "  ".join(
-        f"{name} {values[name]:{',.0f' if abs(values[name]) >= 1000 else '.4g'}}" for name in names if name in values
-    )
+    return "  ".join(f"{name} {number(values[name], 4)}" for name in names if name in values)

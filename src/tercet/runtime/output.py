@@ -16,11 +16,21 @@ from tercet.runtime import ranks
 from tercet.runtime.checkpoints import FOLDER as CHECKPOINTS
 from tercet.runtime.log import say
 from tercet.runtime.manifest import FILE_NAME, read_manifest
+from tercet.runtime.results import BEST, LOCK, REPORT, is_left_unfinished
 
 ROLE_FOLDERS = ("actor", "critic", "actor_ema")
 MODEL_FILES = (FILE_NAME, "config.json", "model.safetensors", *ROLE_FOLDERS)
-LOG_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "tensorboard", CHECKPOINTS)
-LOCK = ".tercet.lock"
+# What a resumed run keeps, and a new one starts without.
+LOG_FILES = (
+    "config.yaml",
+    "metrics.jsonl",
+    "samples.jsonl",
+    "tensorboard",
+    REPORT,
+    CHECKPOINTS,
+    BEST,
+    f"{BEST}.partial",
+)
 # The logs and checkpoints of a run that is being overwritten. They stay until the new model is saved.
 PREVIOUS = ".previous_logs"
 
@@ -100,8 +110,8 @@ def check(config: StepConfig, start: int) -> None:
     for path in map(Path, (*config.model_paths, *config.data_path, *config.eval_data_path)):
         if path.exists() and path.resolve() in written:
             raise UsageError(f"--output_dir {folder} holds {path}, which this run starts from. Choose another folder.")
-    # The lock file is empty unless a run has left the folder unfinished, perhaps with half of an export in it.
-    unfinished = (folder / LOCK).exists() and (folder / LOCK).stat().st_size and not (folder / PREVIOUS).exists()
+    # A run that has left the folder unfinished may have left half of an export in it.
+    unfinished = is_left_unfinished(folder) and not (folder / PREVIOUS).exists()
     found = [name for name in ((FILE_NAME,) if unfinished else MODEL_FILES + LOG_FILES) if (folder / name).exists()]
     if found and not start and not config.overwrite_output_dir:
         raise UsageError(
