@@ -16,7 +16,7 @@ import torch
 from tercet.data.packing import Tokens, micro_batches, pack
 from tercet.models.attention import Cache, Step, Whole
 from tercet.models.packed import Policy
-from tercet.rollout.sampling import Answers, Sampling, sample
+from tercet.rollout.sampling import Answers, Sampling, Watch, sample
 
 # How many steps a GPU is given before the host waits to see which rows have finished.
 STEPS_PER_LOOK = 16
@@ -47,7 +47,7 @@ class Decoder:
         self.logprobs = self.tokens.float()
 
     @torch.no_grad()
-    def generate(self, prompts: Sequence[np.ndarray], keys: Sequence[int]) -> Answers:
+    def generate(self, prompts: Sequence[np.ndarray], keys: Sequence[int], watch: Watch | None = None) -> Answers:
         """Each answer depends on its prompt and its key alone."""
         tokens = self._zeros(len(prompts), self.sampling.max_tokens)
         answers = Answers(tokens, self._zeros(len(prompts)), tokens.float())
@@ -59,6 +59,8 @@ class Decoder:
                 del waiting[:free]
             else:
                 self._advance()
+            if watch:
+                watch(self.tokens[0, : int(self.lengths[0])].tolist())
             self._retire(answers)
         return answers
 

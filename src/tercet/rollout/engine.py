@@ -1,7 +1,7 @@
 """The actor: one DeepSpeed hybrid engine whose weights both train and generate."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -14,7 +14,7 @@ from tercet.models.packed import Policy
 from tercet.models.probe import close
 from tercet.rollout import stock
 from tercet.rollout.decoder import Decoder
-from tercet.rollout.sampling import Answers, Sampling
+from tercet.rollout.sampling import Answers, Sampling, Watch
 from tercet.rollout.twin import Twin
 from tercet.runtime import ranks
 
@@ -23,27 +23,18 @@ CACHE_SHARE_OF_FREE_MEMORY = 0.5
 SAMPLER_BYTES = 32
 
 
-class HybridEngine(DeepSpeedHybridEngine):
-    """Puts Tercet's decoder where DeepSpeed's injected kernels, which fail on current transformers, would go."""
+class Generator:
+    """Answers prompts with a policy's weights, be they in training or frozen."""
 
     module: Policy
+    device: torch.device
+    zero_optimization_partition_weights: Callable[[], bool]
     fast = False
     """Whether Tercet's decoder generates, or DeepSpeed's own rollout."""
     captured = False
     """Whether the decoder's step runs as a CUDA graph."""
     cache_bytes_per_token = 0
     twin: Twin | None = None
-
-    def __init__(self, **arguments: Any) -> None:
-        # The workspace serves only the injected kernels, and on a GPU making one would compile them all.
-        with mock.patch("deepspeed.runtime.hybrid_engine.WorkspaceOp"):
-            super().__init__(**arguments)
-
-    def populate_all_inference_policies(self) -> None:
-        self.inference_policies: dict[type, Any] = {}
-
-    def eval(self) -> None:
-        DeepSpeedEngine.eval(self)  # the hybrid engine's own prints timings
 
     @torch.no_grad()
     def use_decoder(self) -> bool:
@@ -66,7 +57,14 @@ class HybridEngine(DeepSpeedHybridEngine):
         return self.fast
 
     @torch.no_grad()
-    def generate(self, prompts: Sequence[np.ndarray], sampling: Sampling, seed: Sequence[int], budget: int) -> Answers:
+    def generate(
+        self,
+        prompts: Sequence[np.ndarray],
+        sampling: Sampling,
+        seed: Sequence[int],
+        budget: int,
+        watch: Watch | None = None,
+    ) -> Answers:
         """Each rank answers its part of the prompts, and all ranks get all answers."""
         keys, mine = (
             np.random.default_rng(seed).integers(2**62, size=len(prompts)).tolist(),
@@ -74,9 +72,9 @@ class HybridEngine(DeepSpeedHybridEngine):
         )
         with self._for_inference() as policy:
             if self.fast:
-                own = self._decoder(policy, prompts[mine], sampling, budget).generate(prompts[mine], keys[mine])
+                own = self._decoder(policy, prompts[mine], sampling, budget).generate(prompts[mine], keys[mine], watch)
             else:
-                own = stock.generate(self, prompts, keys, sampling, budget)
+                own = stock.generate(self, prompts, keys, sampling, budget, watch)
 
         def of_all_ranks(part: torch.Tensor) -> torch.Tensor:
             whole = part.new_zeros(len(prompts), *part.shape[1:])
@@ -86,12 +84,8 @@ class HybridEngine(DeepSpeedHybridEngine):
         logprobs = None if own.logprobs is None else of_all_ranks(own.logprobs)
         return Answers(of_all_ranks(own.tokens), of_all_ranks(own.lengths), logprobs)
 
-    @contextmanager
-    def _for_inference(self) -> Iterator[Policy]:
-        self.eval()
-        with self.twin.gathered() if self.twin else nullcontext(self.module) as policy:
-            yield policy
-        self.train()
+    def _for_inference(self) -> AbstractContextManager[Policy]:
+        return nullcontext(self.module)
 
     def _decoder(self, policy: Policy, prompts: Sequence[np.ndarray], sampling: Sampling, budget: int) -> Decoder:
         longest = max(map(len, prompts), default=1)
@@ -99,6 +93,38 @@ class HybridEngine(DeepSpeedHybridEngine):
         slot_bytes += SAMPLER_BYTES * policy.text_config.vocab_size
         slots = max(1, min(len(prompts), int(CACHE_SHARE_OF_FREE_MEMORY * ranks.free_memory() / slot_bytes)))
         return Decoder(policy, sampling, slots, longest, budget, self.captured)
+
+
+class HybridEngine(Generator, DeepSpeedHybridEngine):
+    """Puts Tercet's decoder where DeepSpeed's injected kernels, which fail on current transformers, would go."""
+
+    def __init__(self, **arguments: Any) -> None:
+        # The workspace serves only the injected kernels, and on a GPU making one would compile them all.
+        with mock.patch("deepspeed.runtime.hybrid_engine.WorkspaceOp"):
+            super().__init__(**arguments)
+
+    def populate_all_inference_policies(self) -> None:
+        self.inference_policies: dict[type, Any] = {}
+
+    def eval(self) -> None:
+        DeepSpeedEngine.eval(self)  # the hybrid engine's own prints timings
+
+    @contextmanager
+    def _for_inference(self) -> Iterator[Policy]:
+        self.eval()
+        with self.twin.gathered() if self.twin else nullcontext(self.module) as policy:
+            yield policy
+        self.train()
+
+
+class Frozen(Generator):
+    """A whole policy that only generates. It needs no engine, beyond what DeepSpeed's rollout asks one about."""
+
+    optimizer = None
+
+    def __init__(self, policy: Policy) -> None:
+        self.module, self.device = policy, ranks.device()
+        self.zero_optimization_partition_weights = lambda: False
 
 
 def with_answer(prompt: np.ndarray, answer: np.ndarray) -> Tokens:

@@ -1,10 +1,14 @@
 """Draws tokens. A draw's randomness is a hash of its key, so it does not depend on the batch that it is in."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+
+Watch = Callable[[list[int]], None]
+"""Is shown a lone prompt's answer so far, each time that it has grown."""
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ import transformers
 from deepspeed.runtime.rollout import HybridEngineRollout, RolloutRequest, SamplingConfig
 from torch.nn.utils.rnn import pad_sequence
 
-from tercet.rollout.sampling import Answers, Sampling, sample
+from tercet.rollout.sampling import Answers, Sampling, Watch, sample
 from tercet.runtime import ranks
 
 
-def generate(engine: Any, prompts: Sequence[np.ndarray], keys: list[int], sampling: Sampling, budget: int) -> Answers:
+def generate(
+    engine: Any, prompts: Sequence[np.ndarray], keys: list[int], sampling: Sampling, budget: int, watch: Watch | None
+) -> Answers:
     """Answers this rank's part of the prompts."""
     mine, policy = range(len(prompts))[ranks.my_part(len(prompts))], engine.module
     # Its cache holds every row that it is given, so it is given a number that the budget can prefill.
@@ -33,7 +35,7 @@ def generate(engine: Any, prompts: Sequence[np.ndarray], keys: list[int], sampli
             rows = mine[start : start + size] or range(1)
             request = _left_padded([prompts[row] for row in rows], tokenizer.pad_token_id, engine.device)
             width, own_keys = request.prompt_ids.shape[1], torch.tensor([keys[row] for row in rows])
-            draw = partial(_draw, own_keys.to(engine.device) - width, policy.temperature, sampling)
+            draw = partial(_draw, own_keys.to(engine.device), width, policy.temperature, sampling, watch)
             drawing = partial(model.generate, logits_processor=[draw])
             module = SimpleNamespace(config=model.config, generation_config=plain, generate=drawing)
             rollout = HybridEngineRollout(SimpleNamespace(module=module, **in_step), tokenizer)
@@ -46,10 +48,18 @@ def generate(engine: Any, prompts: Sequence[np.ndarray], keys: list[int], sampli
 
 
 def _draw(
-    keys: torch.Tensor, temperature: float, sampling: Sampling, tokens: torch.Tensor, logits: torch.Tensor
+    keys: torch.Tensor,
+    width: int,
+    temperature: float,
+    sampling: Sampling,
+    watch: Watch | None,
+    tokens: torch.Tensor,
+    logits: torch.Tensor,
 ) -> torch.Tensor:
     """Leaves greedy search the one token that our sampler draws, so that no answer depends on its batch or rank."""
-    drawn = sample((logits.float() / temperature).log_softmax(-1), keys + tokens.shape[1], sampling)
+    drawn = sample((logits.float() / temperature).log_softmax(-1), keys + tokens.shape[1] - width, sampling)
+    if watch:
+        watch([*tokens[0, width:].tolist(), int(drawn[0])])
     return torch.zeros_like(logits).scatter_(1, drawn[:, None], 1.0)
 
 

@@ -1,6 +1,7 @@
 """The actor answers prompts, in the three forms that the rest of the step needs: tensors, rows and text."""
 
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import torch
 
@@ -10,9 +11,11 @@ from tercet.data.packing import Row
 from tercet.data.template import Template
 from tercet.data.tokens import Question
 from tercet.models.packed import Reader
-from tercet.rollout.engine import HybridEngine, with_answer
-from tercet.rollout.sampling import Sampling
+from tercet.rollout.engine import Generator, with_answer
+from tercet.rollout.sampling import Sampling, Watch
 from tercet.stages.common.passes import infer
+
+Engine = TypeVar("Engine", bound=Generator)
 
 
 @dataclass(frozen=True)
@@ -33,26 +36,29 @@ class Rollout:
 
 
 @dataclass(frozen=True)
-class Actor:
-    engine: HybridEngine
+class Actor(Generic[Engine]):
+    engine: Engine
     template: Template
     sampling: Sampling
     budget: int
 
-    def answer(self, questions: list[Question], seed: list[int]) -> Rollout:
-        answers = self.engine.generate([question.tokens for question in questions], self.sampling, seed, self.budget)
+    def answer(self, questions: list[Question], seed: list[int], watch: Watch | None = None) -> Rollout:
+        prompts = [question.tokens for question in questions]
+        answers = self.engine.generate(prompts, self.sampling, seed, self.budget, watch)
         rows: list[Row] = []
         examples, finished = [], []
         for question, tokens, length in zip(questions, answers.tokens.cpu(), answers.lengths.tolist(), strict=True):
             rows.append((with_answer(question.tokens, tokens[:length].numpy()),))
             finished.append(int(tokens[length - 1]) in self.sampling.stop_tokens)
-            text = self._text(question, tokens[: length - finished[-1]].tolist())
+            text = self.text(question, tokens[:length].tolist())
             examples.append(replace(question.example, chosen=text, rejected=None))
         mask = length_mask(answers.lengths, int(answers.lengths.max()))
         logprobs = None if answers.logprobs is None else answers.logprobs[:, : mask.shape[1]]
         return Rollout(rows, examples, mask, torch.tensor(finished, device=mask.device), logprobs)
 
-    def _text(self, question: Question, answer: list[int]) -> str:
+    def text(self, question: Question, answer: list[int]) -> str:
+        """Of an answer or the start of one, without its stop token."""
+        answer = answer[:-1] if answer[-1] in self.sampling.stop_tokens else answer
         # Decoded alone, an answer loses its leading space under some tokenizers.
         before = question.tokens[-4:].tolist()
         text = self.template.decode(before + answer).removeprefix(self.template.decode(before))
