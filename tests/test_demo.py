@@ -24,10 +24,11 @@ def test_the_demo_runs_three_steps_and_reports(world, judge, tmp_path):
     assert result.returncode == 0, result.stderr
     assert all((tmp_path / "a folder" / step / "tercet.json").exists() for step in ("sft", "reward", "rlhf"))
     assert result.stdout.count("before PPO") == result.stdout.count("after PPO") == 8
+    assert "win rate" in result.stdout and (tmp_path / "a folder" / "report.html").exists()
     assert f"--logdir '{tmp_path / 'a folder'}'" in result.stdout
 
 
-def test_a_failed_step_fails_the_script(judge, tmp_path):
+def test_a_failed_check_fails_the_script(judge, tmp_path):
     result = demo(tmp_path / "nowhere", judge, tmp_path)
     assert result.returncode == 2
-    assert "Step 2 of 3" not in result.stdout
+    assert "Step 1 of 3" not in result.stdout and "In sft: There is no model folder" in result.stderr

@@ -4,18 +4,23 @@ import argparse
 import importlib
 import logging
 import os
+import signal
 import sys
 import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
 
+from tercet.config.base import StepConfig
 from tercet.config.data import DataConfig
 from tercet.config.demo import DemoConfig
 from tercet.config.errors import NothingToDo, RankError, RunError, Stopped, UsageError
 from tercet.config.parse import parse
+from tercet.config.pipeline import PipelineConfig, parse_pipeline
+from tercet.config.report import ReportConfig
 from tercet.config.rlhf import RlhfConfig
 from tercet.config.supervised import DpoConfig, RewardConfig, SftConfig
+from tercet.config.tools import ChatConfig, CompareConfig, ScoreConfig
 
 # A command's module is imported only after its flags have passed, since torch takes seconds to load.
 COMMANDS: dict[str, tuple[type, str]] = {
@@ -23,6 +28,11 @@ COMMANDS: dict[str, tuple[type, str]] = {
     "reward": (RewardConfig, "tercet.stages.reward"),
     "rlhf": (RlhfConfig, "tercet.stages.rlhf.loop"),
     "dpo": (DpoConfig, "tercet.stages.dpo"),
+    "pipeline": (PipelineConfig, "tercet.tools.pipeline"),
+    "chat": (ChatConfig, "tercet.tools.chat"),
+    "score": (ScoreConfig, "tercet.tools.score"),
+    "compare": (CompareConfig, "tercet.tools.compare"),
+    "report": (ReportConfig, "tercet.tools.report"),
     "data": (DataConfig, "tercet.tools.data"),
     "demo": (DemoConfig, "tercet.tools.demo"),
 }
@@ -41,6 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with suppress(NothingToDo):
             _dispatch(arguments, first_on_node)
+        sys.stdout.flush()  # here, where a closed pipe is caught
         _record(0)
     except RunError as error:
         _record(error.exit_status)
@@ -54,6 +65,9 @@ def main(arguments: list[str] | None = None) -> None:
         raise
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def _record(status: int) -> None:
@@ -66,15 +80,19 @@ def _record(status: int) -> None:
 def _dispatch(arguments: list[str], speak: bool) -> None:
     if not arguments or arguments[0] in ("-h", "--help"):
         print("usage: tercet COMMAND [FLAGS]    (tercet COMMAND --help lists the flags)\n")
-        print("\n".join(f"  {name:8}{kind.__doc__}" for name, (kind, _) in COMMANDS.items()))
+        print("\n".join(f"  {name:10}{kind.__doc__}" for name, (kind, _) in COMMANDS.items()))
         return
     command, *flags = arguments
     if command not in COMMANDS:
         raise UsageError(f"There is no command {command!r}. Choose one of {', '.join(COMMANDS)}.")
     kind, module = COMMANDS[command]
-    config: object = parse(kind, flags, f"tercet {command}", speak)
+    program = f"tercet {command}"
+    config: object = parse_pipeline(flags, speak) if kind is PipelineConfig else parse(kind, flags, program, speak)
     _quieten_libraries()
     importlib.import_module(module).run(config)
+    # A dry run, and a run that was finished already, have left by NothingToDo.
+    if isinstance(config, StepConfig) and os.environ.get("RANK", "0") == "0":
+        importlib.import_module("tercet.tools.report").write_report(Path(config.output_dir))
 
 
 def _quieten_libraries() -> None:

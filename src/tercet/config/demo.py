@@ -12,7 +12,7 @@ class DemoConfig:
     judge_name_or_path: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     """A sentiment classifier with a POSITIVE label. It grades the result, and training never sees it."""
     output_dir: str = "output/demo"
-    """Where the data and the three runs go."""
+    """Where the data, the pipeline's file, its runs and its report go."""
     overwrite_output_dir: bool = False
     """Replace a finished demo in the output folder."""
     seed: int = 1234

@@ -1,29 +1,39 @@
 """The demo: a small pretrained model learns to review things, and then to review them warmly."""
 
 import json
-import math
 import random
 import shlex
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 import transformers
+import yaml
 
 from tercet.config.demo import DemoConfig
-from tercet.config.errors import RunError, UsageError, first_line
-from tercet.runtime.log import printable
-from tercet.tools import reviews
+from tercet.config.errors import UsageError, first_line
+from tercet.config.pipeline import parse_pipeline
+from tercet.runtime.intervals import standard_error
+from tercet.runtime.text import printable
+from tercet.tools import pipeline, reviews
 
 SHOWN_ANSWERS = 8
-SETTINGS = {
-    "sft": "--learning_rate 1e-4",
-    "reward": "--learning_rate 5e-5 --data_split 0,1,0",
-    "rlhf": "--max_steps 12 --max_prompt_seq_len 32 --max_answer_seq_len 24 --per_device_generation_batch_size 32 "
-    "--per_device_training_batch_size 8 --ppo_epochs 2 --actor_learning_rate 1e-5 --critic_learning_rate 1e-5 "
-    "--kl_coef 0.2 --missing_eos_penalty 1",
+SETTINGS: dict[str, dict[str, Any]] = {
+    "sft": {"learning_rate": 1e-4},
+    "reward": {"learning_rate": 5e-5, "data_split": "0,1,0"},
+    "rlhf": {
+        "max_steps": 12,
+        "max_prompt_seq_len": 32,
+        "max_answer_seq_len": 24,
+        "per_device_generation_batch_size": 32,
+        "per_device_training_batch_size": 8,
+        "ppo_epochs": 2,
+        "actor_learning_rate": 1e-5,
+        "critic_learning_rate": 1e-5,
+        "kl_coef": 0.2,
+        "missing_eos_penalty": 1,
+    },
 }
 
 
@@ -36,20 +46,19 @@ def run(config: DemoConfig) -> None:
         "reward": (reviews.pairs(320, seen, rng), reviews.pairs(64, unseen, rng)),
         "rlhf": (reviews.prompts(seen), reviews.prompts(unseen)),
     }
-    models = {
-        "sft": [f"--model_name_or_path={config.model_name_or_path}"],
-        "reward": [f"--model_name_or_path={folder / 'sft'}"],
-        "rlhf": [f"--actor_model_name_or_path={folder / 'sft'}", f"--reward_model_name_or_path={folder / 'reward'}"],
-    }
-    for number, (step, (train, held_out)) in enumerate(data.items(), 1):
-        stem = folder / "data" / f"{step}_seed{config.seed}"
-        command = [step, *models[step], f"--output_dir={folder / step}", f"--seed={config.seed}"]
-        command += [f"--data_path={_write(train, stem)}", f"--eval_data_path={_write(held_out, stem, '_held_out')}"]
-        command += SETTINGS[step].split()
-        command += ["--overwrite_output_dir"] * config.overwrite_output_dir
-        print(f"\nStep {number} of 3: tercet {shlex.join(command)}\n", flush=True)
-        if status := subprocess.run([sys.executable, "-m", "tercet", *command], check=False).returncode:
-            raise (UsageError if status == UsageError.exit_status else RunError)(f"Step {number} of the demo failed.")
+    # On more ranks the batches would grow, and the settings are for these.
+    settings: dict[str, Any] = {"model_name_or_path": config.model_name_or_path, "output_dir": str(folder)}
+    settings |= {"seed": config.seed, "num_gpus": 1}
+    for step, sides in data.items():
+        settings[step] = dict(SETTINGS[step])
+        for key, suffix, rows in zip(("data_path", "eval_data_path"), ("", "_held_out"), sides, strict=True):
+            path = folder / "data" / f"{step}_seed{config.seed}{suffix}.jsonl"
+            settings[step][key] = _write(path, "".join(json.dumps(row) + "\n" for row in rows))
+    settings["compare"] = {"shown_prompts": 0}  # the demo shows answers itself, with the judge's scores
+    arguments = ["--config", _write(folder / "pipeline.yaml", yaml.safe_dump(settings, sort_keys=False))]
+    arguments += ["--overwrite_output_dir"] * config.overwrite_output_dir
+    print(f"The demo runs: tercet pipeline {shlex.join(arguments)}\n", flush=True)
+    pipeline.run(parse_pipeline(arguments))
     _report(folder, judge)
 
 
@@ -63,14 +72,15 @@ def _load_judge(name: str) -> Any:
     return judge
 
 
-def _write(rows: list[dict[str, Any]], stem: Path, suffix: str = "") -> Path:
-    path = stem.with_name(f"{stem.name}{suffix}.jsonl")
+def _write(path: Path, text: str) -> str:
+    """A file that holds the text already is left alone, so that what was made from it stays finished."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --output_dir.") from error
-    return path
+    return str(path)
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
@@ -96,7 +106,7 @@ def _report(folder: Path, judge: Any) -> None:
     for title, name in (("3. reward model's score", "score"), ("3. judge, unseen in training", "judge")):
         olds, news = ([sample[name] for sample in side] for side in (before, after))
         gains = [new - old for old, new in zip(olds, news, strict=True)]
-        gain = f"{statistics.fmean(gains):+.2f}, standard error {statistics.stdev(gains) / math.sqrt(len(gains)):.2f}"
+        gain = f"{statistics.fmean(gains):+.2f}, standard error {standard_error(gains):.2f}"
         print(f"{title:<36}{statistics.fmean(olds):8.2f}{statistics.fmean(news):8.2f}    {gain}")
     kl = _read(folder / "rlhf" / "metrics.jsonl")[-1]["eval/kl"]
     print(f"{'3. KL to step 1, nats per answer':<36}{'':8}{kl:8.2f}")
