@@ -228,7 +228,7 @@ def test_a_stored_manifest_of_format_1_opens(tmp_path):
 
 
 def test_an_answer_stays_text_in_tensorboard(tmp_path):
-
+    (tmp_path / "config.yaml").write_text("{}")
     with RunLog(tmp_path, 1, tensorboard=True) as log:
         log.samples(0, [{"prompt": "**a**", "answer": "\n\n# b ![c](d) <i>\x1b[2J", "score": 0.0}])
     (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("eval/samples/text_summary")

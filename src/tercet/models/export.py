@@ -10,10 +10,13 @@ import torch
 from safetensors.torch import save_file
 
 from tercet.data.template import Template
+from tercet.models.card import write_card
 from tercet.models.lora import lora_layers
 from tercet.models.packed import PackedModel, Policy
 from tercet.runtime import ranks, shards
 from tercet.runtime.manifest import Manifest, withdraw_manifest
+from tercet.runtime.results import read_results
+from tercet.runtime.text import dispensable
 
 
 def stop_tokens(policy: Policy, template: Template) -> list[int]:
@@ -22,19 +25,27 @@ def stop_tokens(policy: Policy, template: Template) -> list[int]:
     return sorted(template.stop_tokens | set(own if isinstance(own, list) else [] if own is None else [own]))
 
 
-def export(model: PackedModel, template: Template, manifest: Manifest, folder: Path) -> None:
-    """All ranks must call it. The manifest is written last, and marks the folder as whole."""
+def export(model: PackedModel, template: Template, manifest: Manifest, folder: Path, role: str | None = None) -> None:
+    """All ranks must call it. The manifest is written last, and marks the folder as whole.
+
+    A model with a `role` lies in a folder within the run's. Training can go on afterwards.
+    """
     weights = _whole_weights(model.model)
     if ranks.is_main():
         withdraw_manifest(folder)
         shutil.rmtree(folder / "adapter", ignore_errors=True)
+        # Saving writes to the model's settings, so it is done through a shell that has copies of them.
+        shell = copy.copy(model.model)
+        shell.config = copy.deepcopy(shell.config)
         if isinstance(model, Policy):
-            model.model.generation_config = _savable(model.model.generation_config, stop_tokens(model, template))
+            shell.generation_config = _savable(shell.generation_config, stop_tokens(model, template))
         if model.lora:
             _save_adapter(model, weights, folder / "adapter")
             weights = _merged(model.model, weights)
-        model.model.save_pretrained(folder, state_dict=weights)
+        shell.save_pretrained(folder, state_dict=weights)
         template.tokenizer.save_pretrained(folder)
+        with dispensable("the model card"):
+            write_card(read_results(folder.parent if role else folder), folder, role)
         manifest.write(folder)
     ranks.gathered(None)  # the others wait here, where the time limit is long, and not in one of ZeRO's groups
 

@@ -57,10 +57,14 @@ class Health:
             cure = "a higher --missing_eos_penalty, or a higher --max_answer_seq_len if they need the room"
             return f"answers have collapsed into rambling: {_shares(first, now)} of them end. Try {cure}."
         lengths = f"from {number(first_length)} tokens to {number(length)}"
+        if length > 3 * max(first_length, SHORT_ANSWER) and self.learned_reward:
+            return f"answers have swollen {lengths}, which reward models often favour. Try a higher --length_penalty."
         if length < min(first_length / 4, SHORT_ANSWER / 2 if self.learned_reward else 1.5):
             return f"answers have collapsed into almost nothing, {lengths}. Try {self._more_kl}."
         first, now = self._change("rollout/same_answer_share")
-        if now > max(0.7, 2 * first) and (self.learned_reward or length >= SHORT_ANSWER):
+        if now > max(0.7, 2 * first) and (
+            self.learned_reward or self.history["rollout/answer_length"][-1] >= SHORT_ANSWER
+        ):
             return f"answers have collapsed into one: {_shares(first, now)} are the same. Try {self._more_kl}."
         first, now = self._change("actor/entropy")
         if now < first / 10 and self.learned_reward:

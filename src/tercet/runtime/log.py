@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import sys
+import tempfile
 import textwrap
 import time
 from collections.abc import Iterator, Mapping
@@ -17,13 +18,19 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from torch.utils.tensorboard import SummaryWriter
 
+from tercet.config.errors import UsageError
 from tercet.runtime import ranks
+from tercet.runtime.dashboard import DASHBOARDS
 from tercet.runtime.failures import explained
-from tercet.runtime.text import number, printable
+from tercet.runtime.health import Health
+from tercet.runtime.results import Results, read_results
+from tercet.runtime.text import dispensable, number, printable
+from tercet.runtime.verdict import best_actor_lines, verdict_of
 
 Metrics = dict[str, torch.Tensor | float]
 
 HEADLINE = ("train/loss", "reward/mean", "kl/sequence", "rollout/answer_length", "perf/tokens_per_second")
+HELD_OUT = tuple(f"eval/{name}" for name in "loss perplexity accuracy margin reward answer_length judge kl".split())
 SAMPLES_IN_TENSORBOARD = 8
 
 
@@ -46,22 +53,27 @@ def timed(metrics: Metrics, name: str) -> Iterator[None]:
 
 class RunLog(ExitStack):
     def __init__(self, folder: Path, steps: int, tensorboard: bool, start: int = 0) -> None:
-        """What was logged after step `start`, if that is not 0, is dropped."""
+        """`folder` holds the run's config.yaml. What was logged after step `start`, if that is not 0, is dropped."""
         super().__init__()
         self.start = start
         self.folder, self.steps, self.wants_tensorboard = folder, steps, tensorboard
-        self.writer: SummaryWriter | None = None
+        self.writers: list[SummaryWriter] = []
         self.bar: Progress | None = None
         self.started = time.monotonic()
 
     def __enter__(self) -> Self:
-        if ranks.is_main() and self.start:
+        if not ranks.is_main():
+            return self
+        if self.start:
             for name in ("metrics.jsonl", "samples.jsonl"):
                 self._cut_back(self.folder / name)
-        if ranks.is_main() and self.wants_tensorboard:
-            purge = self.start + 1 if self.start else None
-            self.writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", "", purge, flush_secs=10))
-        if ranks.is_main() and sys.stdout.isatty():
+        results = read_results(self.folder)
+        self.health = Health(results)
+        for warning in self.health.warnings.values():  # of an earlier try
+            say("warning", warning)
+        self.push(self._conclude)
+        self._open_tensorboard(results)
+        if sys.stdout.isatty():
             columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
             self.bar = self.enter_context(Progress(*columns, console=Console(soft_wrap=True)))
             self.bar.add_task(f"step {self.start}/{self.steps}", total=self.steps, completed=self.start)
@@ -75,27 +87,61 @@ class RunLog(ExitStack):
         if ranks.device().type == "cuda":
             values["perf/peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
         self._append("metrics.jsonl", [{"step": step, **values}])
-        if self.writer:
-            for name, value in values.items():
-                self.writer.add_scalar(name, value, step)
+        for writer, (name, value) in itertools.product(self.writers, values.items()):
+            writer.add_scalar(name, value, step)
         self._show(step, values)
+        for warning in self.health.observe({"step": step, **values}):
+            say("warning", warning)
 
     def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
         """Held-out answers, each with a `prompt`, an `answer` and a `score`."""
         if not ranks.is_main():
             return
         self._append("samples.jsonl", [{"step": step, **row} for row in rows])
-        if self.writer:
-            shown = [
-                f"prompt: {printable(row['prompt'])}\nanswer: {printable(row['answer'])}\nscore:  {row['score']:.3f}"
-                for row in rows[:SAMPLES_IN_TENSORBOARD]
-            ]
+        shown = [
+            f"prompt: {printable(row['prompt'])}\nanswer: {printable(row['answer'])}\nscore:  {row['score']:.3f}"
+            for row in rows[:SAMPLES_IN_TENSORBOARD]
+        ]
+        for writer in self.writers:
             # TensorBoard renders Markdown, and leaves an indented block as it is.
-            self.writer.add_text("eval/samples", textwrap.indent("\n\n".join(shown), "    "), step)
+            writer.add_text("eval/samples", textwrap.indent("\n\n".join(shown), "    "), step)
 
     def flush(self) -> None:
-        if self.writer:
-            self.writer.flush()
+        for writer in self.writers:
+            writer.flush()
+
+    def _open_tensorboard(self, results: Results) -> None:
+        folders, elsewhere = [self.folder.resolve() / "tensorboard"], results.flags.get("tensorboard_path")
+        if not self.wants_tensorboard:
+            if elsewhere:
+                say("no effect", "--tensorboard_path: TensorBoard is off")
+            return
+        if elsewhere:
+            folders.append(Path(elsewhere).resolve() / self.folder.resolve().name)
+            try:
+                folders[-1].mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folders[-1]).close()
+            except OSError as error:
+                message = f"Cannot write to --tensorboard_path {elsewhere}: {error.strerror}. Choose another folder."
+                raise UsageError(message) from error
+        layout = {
+            section: {title: ["Multiline", [f"^{name}$" for name in names]] for title, names in charts.items()}
+            for section, charts in DASHBOARDS[results.kind].items()
+        }
+        for folder in dict.fromkeys(folders):
+            # TensorBoard hides what the folder already holds from this step on: an earlier try's, or run's.
+            purge = self.start + 1 if self.start else 0
+            self.writers.append(self.enter_context(SummaryWriter(folder, "", purge, flush_secs=10)))
+            self.writers[-1].add_custom_scalars(layout)
+
+    def _conclude(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            return
+        with dispensable("the verdict"):
+            verdict = verdict_of(read_results(self.folder))
+            say("verdict", verdict.headline)
+            for line in verdict.details + verdict.warnings + best_actor_lines(self.folder):
+                say("", line)
 
     def _cut_back(self, path: Path) -> None:
         with path.open("ab+") if path.exists() else io.BytesIO() as file:
@@ -121,8 +167,8 @@ class RunLog(ExitStack):
                 self.bar.update(self.bar.task_ids[0], completed=step, description=line)
             else:
                 print(line, flush=True)
-        if held_out := tuple(name for name in values if name.startswith("eval/")):
-            print(f"step {step} held out:  {_listed(values, held_out)}", flush=True)
+        if held_out := _listed(values, HELD_OUT):
+            print(f"step {step} held out:  {held_out}", flush=True)
 
 
 def _listed(values: dict[str, float], names: tuple[str, ...]) -> str:

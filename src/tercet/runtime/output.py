@@ -16,7 +16,7 @@ from tercet.runtime import ranks
 from tercet.runtime.checkpoints import FOLDER as CHECKPOINTS
 from tercet.runtime.log import say
 from tercet.runtime.manifest import FILE_NAME, read_manifest
-from tercet.runtime.results import BEST, LOCK, REPORT, is_left_unfinished
+from tercet.runtime.results import BEST, LOCK, PARTIAL_BEST, REPORT, is_left_unfinished
 
 ROLE_FOLDERS = ("actor", "critic", "actor_ema")
 MODEL_FILES = (FILE_NAME, "config.json", "model.safetensors", *ROLE_FOLDERS)
@@ -29,7 +29,7 @@ LOG_FILES = (
     REPORT,
     CHECKPOINTS,
     BEST,
-    f"{BEST}.partial",
+    PARTIAL_BEST,
 )
 # The logs and checkpoints of a run that is being overwritten. They stay until the new model is saved.
 PREVIOUS = ".previous_logs"

@@ -3,9 +3,9 @@
 import functools
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import yaml
 
@@ -14,7 +14,7 @@ from tercet.runtime.manifest import FILE_NAME
 
 LOCK = ".tercet.lock"
 REPORT = "report.html"
-BEST, BEST_RECORD = "actor_best", "best.json"
+BEST, PARTIAL_BEST, BEST_RECORD = "actor_best", "actor_best.partial", "best.json"
 TITLES = {
     "sft": "Step 1: supervised fine-tuning",
     "reward": "Step 2: reward model",
@@ -62,9 +62,6 @@ class Results:
             return []
         before, after = ([row for row in self.samples if row["step"] == step] for step in (steps[0], steps[-1]))
         return [(old, new) for old, new in zip(before, after, strict=False) if old["prompt"] == new["prompt"]]
-
-    def until(self, step: int) -> Self:
-        return replace(self, metrics=[row for row in self.metrics if row["step"] <= step])
 
 
 def is_left_unfinished(folder: Path) -> bool:

@@ -1,15 +1,17 @@
 """Did it work? The same few sentences end a run in the terminal, head its report, and stand on its model card."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 from tercet.runtime.health import Health
 from tercet.runtime.intervals import mean_interval, share_interval
-from tercet.runtime.results import Record, Results
+from tercet.runtime.results import BEST, Record, Results, read_best
 from tercet.runtime.text import number
 
 Outcome = Literal["good", "unclear", "bad"]
+MOVES = {1: "rose", 0: "did not clearly change", -1: "fell"}
 
 
 @dataclass(frozen=True)
@@ -80,16 +82,19 @@ def _of_policy(results: Results, first: Record, last: Record, warnings: list[str
     details.append(f"Answer length: {_moved(first, last, 'eval/answer_length')} tokens{kl}.")
 
     reward, judge = moves.get("score", 0), moves.get("judge")
-    headline = f"The held-out reward {['did not clearly change', 'rose', 'fell'][reward]}"
+    headline = f"The held-out reward {MOVES[reward]}"
     if judge is not None:
-        headline += f", and the judge's score {['did not clearly change', 'rose', 'fell'][judge]}"
-    headline += ", but the run raised a warning." if warnings and reward > 0 else "."
+        headline += f", {'and' if judge == reward else 'but'} the judge's score {MOVES[judge]}"
+    headline += ". The run was not healthy." if warnings else "."
     outcome: Outcome = "bad" if warnings or -1 in moves.values() else "good" if reward and judge != 0 else "unclear"
     return Verdict(outcome, headline, details, warnings)
 
 
-def best_actor_line(best: Record) -> str:
-    return f"actor_best/ is the actor of step {best['step']}, with {best['metric']} {number(best['score'])}."
+def best_actor_lines(folder: Path) -> list[str]:
+    """One line, if the run has kept a best actor."""
+    if not (best := read_best(folder)):
+        return []
+    return [f"{BEST}/ is the actor of step {best['step']}, with {best['metric']} {number(best['score'])}."]
 
 
 def _accuracy(share: float, pairs: float) -> str:

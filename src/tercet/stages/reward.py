@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
+import torch
 from deepspeed import DeepSpeedEngine
 
-from tercet.algorithms.preference import pair_metrics
+from tercet.algorithms.preference import pair_checks, pair_metrics
 from tercet.config.supervised import RewardConfig
-from tercet.data.packing import Row
+from tercet.data.packing import Row, row_costs, token_count
 from tercet.data.tokens import Encoder
 from tercet.models.export import export
 from tercet.models.loading import give_pad_token, load_scorer, open_checkpoint
 from tercet.models.memory import Role
+from tercet.runtime.intervals import share_interval
 from tercet.runtime.log import Metrics
 from tercet.stages.common.passes import Objective, infer
 from tercet.stages.common.prepare import prepare
@@ -39,9 +41,19 @@ def run(config: RewardConfig) -> None:
             return lambda _, micro_batch: pair_metrics(engine(micro_batch), len(batch), *shaping)
 
         def evaluate() -> Metrics:
-            return {**pair_metrics(infer(scorer, held_out, run.budget), len(held_out), *shaping)}
+            scores, count = infer(scorer, held_out, run.budget).cpu(), len(held_out)
+            lengths = torch.tensor([answer_lengths(pair) for pair in held_out])
+            metrics = pair_metrics(scores, count, *shaping) | pair_checks(scores, lengths)
+            low, high = share_interval(float(metrics["accuracy"]), count)
+            return {**metrics, "pairs": count, "accuracy_low": low, "accuracy_high": high}
 
         fit(run, engine, log, pairs, objective, evaluate if held_out else dict)
         scores = infer(scorer, pairs[:: max(1, len(pairs) // CALIBRATION_PAIRS)][:CALIBRATION_PAIRS], run.budget)
         manifest = replace(run.manifest, reward_mean=float(scores.mean()), reward_std=float(scores.std()))
         export(scorer, run.template, manifest, run.folder)
+
+
+def answer_lengths(pair: Row) -> list[int]:
+    """In tokens, from where the two conversations part."""
+    shared = token_count([pair]) - row_costs([pair], padded=False)[0]
+    return [len(conversation.ids) - shared for conversation in pair]

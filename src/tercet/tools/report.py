@@ -9,9 +9,9 @@ from pathlib import Path
 from tercet.config.errors import UsageError
 from tercet.config.report import ReportConfig
 from tercet.runtime.dashboard import DASHBOARDS
-from tercet.runtime.results import REPORT, TITLES, Record, Results, is_run, read_best, read_results
+from tercet.runtime.results import REPORT, TITLES, Record, Results, is_run, read_results
 from tercet.runtime.text import dispensable, number, printable
-from tercet.runtime.verdict import best_actor_line, verdict_of
+from tercet.runtime.verdict import best_actor_lines, verdict_of
 from tercet.tools import plots
 
 COLOURS = ("#2563eb", "#d9480f", "#0b8a63", "#9333ea", "#b7860b", "#d6336c", "#0e7490", "#57606a")
@@ -115,11 +115,11 @@ def _page(runs: list[Shown]) -> str:
 
 def _verdict(shown: Shown) -> str:
     results = shown.results
-    verdict, best = verdict_of(results), read_best(results.folder)
+    verdict = verdict_of(results)
     state = (
         f"{results.last_step:,} steps" if results.is_finished else f"<b>unfinished</b>, at step {results.last_step:,}"
     )
-    lines = [f"<p>{_text(line)}</p>" for line in verdict.details + ([best_actor_line(best)] if best else [])]
+    lines = [f"<p>{_text(line)}</p>" for line in verdict.details + best_actor_lines(results.folder)]
     lines += [f'<p class="warning"><b>Warning.</b> {_text(line)}</p>' for line in verdict.warnings]
     return (
         f'<section class="verdict {verdict.outcome}"><small><b>{_text(shown.name)}</b> · {TITLES[results.kind]} · '
@@ -166,7 +166,7 @@ def _time(shown: Shown) -> str:
 
     parts = {title: seconds(name) for name, title in PHASES.items()}
     rest = "The rest of a step" if any(parts.values()) else "Training"
-    parts |= {rest: seconds("step") - sum(parts.values()), "Evaluation": seconds("eval")}
+    parts |= {rest: seconds("step") - sum(parts.values()), "Evaluation": seconds("evaluation")}
     if not (total := sum(parts.values())):
         return ""
     rows = "".join(

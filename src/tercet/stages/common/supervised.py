@@ -32,7 +32,10 @@ def fit(
     """`objective` is given all the rows of a step, since it normalises over them."""
 
     def held_out() -> Metrics:
-        return {f"eval/{name}": value for name, value in evaluate().items()}
+        seconds: Metrics = {}
+        with timed(seconds, "evaluation"):
+            results = {f"eval/{name}": value for name, value in evaluate().items()}
+        return results | seconds if results else {}
 
     if not run.start.step:
         log.scalars(0, held_out())

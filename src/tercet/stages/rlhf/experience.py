@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tercet.algorithms import advantages
+from tercet.algorithms import advantages, diagnostics
 from tercet.algorithms.kl import ESTIMATORS
 from tercet.algorithms.masked import masked_mean
 from tercet.config.rlhf import OldLogprobs
@@ -65,8 +65,23 @@ def make_experience(roles: Roles, rollout: Rollout, kl_coef: float, metrics: Met
     metrics["reward/mean"], metrics["reward/shaped"] = scores.raw.mean(), inputs.rewards.sum(1).mean()
     if group > 1:
         metrics["reward/equal_groups_share"] = (inputs.centred.abs().amax(1) < 1e-5).float().mean()
-    metrics["rollout/answer_length"] = mask.sum(1).float().mean()
-    metrics["rollout/finished_share"] = rollout.finished.float().mean()
+    metrics.update(_health(rollout, replace(inputs, values=values)))
     old_logprobs = None if algorithm.old_logprobs is OldLogprobs.DETACHED else logprobs
     estimates = algorithm.advantage.function(replace(inputs, values=values))
     return Experience(rollout, estimates, old_logprobs, reference, values, returns)
+
+
+def _health(rollout: Rollout, inputs: advantages.Inputs) -> Metrics:
+    lengths = rollout.mask.sum(1)
+    rows = [(row[0].ids, length) for row, length in zip(rollout.rows, lengths.tolist(), strict=True)]
+    prompts, texts = [ids[:-length].tobytes() for ids, length in rows], [each.chosen for each in rollout.examples]
+    metrics: dict[str, torch.Tensor | float | None] = {
+        "rollout/answer_length": lengths.float().mean(),
+        "rollout/finished_share": rollout.finished.float().mean(),
+        "rollout/repetition": diagnostics.repetition([ids[-length:].tolist() for ids, length in rows]),
+        "rollout/same_answer_share": diagnostics.same_answer_share(prompts, texts),
+    }
+    if inputs.values is not None:
+        returns = advantages.returns(inputs)
+        metrics["critic/explained_variance"] = diagnostics.explained_variance(inputs.values, returns, inputs.mask)
+    return {name: value for name, value in metrics.items() if value is not None}

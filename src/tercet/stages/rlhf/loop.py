@@ -7,10 +7,11 @@ from tercet.config.rlhf import RlhfConfig
 from tercet.data.packing import token_count
 from tercet.data.tokens import Encoder, Question
 from tercet.runtime import ranks
-from tercet.runtime.log import Metrics, RunLog, say, timed
+from tercet.runtime.log import Metrics, say, timed
 from tercet.stages.common.prepare import prepare
 from tercet.stages.common.progress import remaining_steps
 from tercet.stages.common.run import Run
+from tercet.stages.rlhf.evaluation import evaluate, keep_best
 from tercet.stages.rlhf.experience import make_experience
 from tercet.stages.rlhf.inputs import open_inputs
 from tercet.stages.rlhf.roles import Roles, Stream, plan_roles, save_roles, start_roles
@@ -42,6 +43,7 @@ def run(config: RlhfConfig) -> None:
             if config.evaluates_at(step, rollouts):
                 metrics |= evaluate(roles, held_out, log, step)
             log.scalars(step, metrics)
+            keep_best(run, roles, step, metrics)
         save_roles(run, roles)
 
 
@@ -54,26 +56,6 @@ def iterate(roles: Roles, questions: list[Question], kl_coef: float, step: int) 
         experience = make_experience(roles, rollout, kl_coef, metrics)
         learn(roles, experience, kl_coef, [seed, Stream.SHUFFLE, step], metrics, step > roles.critic_warmup)
     metrics["perf/tokens_per_second"] = token_count(rollout.rows) / metrics["perf/step_seconds"]
-    return metrics
-
-
-def evaluate(roles: Roles, questions: list[Question], log: RunLog, step: int) -> Metrics:
-    """Every evaluation draws the same random numbers, so a change in the answers is a change in the policy."""
-    if not questions:
-        return {}
-    actor = roles.actor
-    rollout = actor.answer(questions, [roles.config.seed, Stream.EVALUATION])
-    scores = roles.rewards.score(rollout).raw
-    metrics: Metrics = {"eval/reward": scores.mean(), "eval/answer_length": rollout.mask.sum(1).float().mean()}
-    if roles.judge:
-        metrics["eval/judge"] = roles.judge.score(rollout.examples).mean()
-    if roles.reference is not None:
-        logprobs = rollout.sampler_logprobs
-        if logprobs is None:
-            logprobs = rollout.read_by(actor.engine.module, actor.budget)
-        metrics["eval/kl"] = (logprobs - rollout.read_by(roles.reference, actor.budget)).sum(1).mean()
-    answers = zip(rollout.examples, scores.tolist(), strict=True)
-    log.samples(step, [{"prompt": e.last_question, "answer": e.chosen, "score": score} for e, score in answers])
     return metrics
 
 
