@@ -23,12 +23,13 @@ class Line:
     """Drawn bold, with a dot for each evaluation."""
 
 
-def chart(title: str, lines: list[Line], x_label: str = "step") -> str:
-    """Empty if no line has a point."""
+def chart(title: str, lines: list[Line], x_label: str = "step", is_share: bool = False) -> str:
+    """Empty if no line has a point. A share is drawn from 0 to 1, so that a flicker looks like one."""
     drawn = [(line, _thinned(line.points)) for line in lines if line.points]
     if not drawn:
         return ""
     xs, ys = zip(*(point for _, points in drawn for point in points), strict=True)
+    ys += (0.0, 1.0) if is_share else ()
     across, up = Axis.over(xs, LEFT, RIGHT, whole=x_label == "step"), Axis.over(ys, BOTTOM, TOP)
     parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" rx="8" fill="#fff"/>']
     parts.append(_text(12, 21, title, "start", f'font-size="13" font-weight="600" fill="{INK}"'))
@@ -38,6 +39,9 @@ def chart(title: str, lines: list[Line], x_label: str = "step") -> str:
     parts.append(_text((LEFT + RIGHT) / 2, HEIGHT - 8, x_label))
     for line, points in drawn:
         places = [(across.place(x), up.place(y)) for x, y in points]
+        if x_label != "step" and not line.held_out:  # noise along both axes would make a scribble of a line
+            parts += [f'<circle cx="{x}" cy="{y}" r="2" fill="{line.colour}" opacity=".45"/>' for x, y in places]
+            continue
         style = 'stroke-width="2" stroke-dasharray="5 3"' if line.held_out else 'stroke-width="1.5" opacity=".65"'
         path = " ".join(f"{x},{y}" for x, y in places)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{line.colour}" stroke-linejoin="round" {style}/>')
@@ -75,7 +79,9 @@ class Axis:
         stride = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= (high - low) / 5)
         if whole:
             return cls(low, high, max(stride, 1), start, end)
-        return cls(math.floor(low / stride) * stride, math.ceil(high / stride) * stride, stride, start, end)
+        # A value just past a tick, such as a KL of -0.001, does not earn the next one.
+        below, above = math.floor(low / stride + 0.2) * stride, math.ceil(high / stride - 0.2) * stride
+        return cls(min(low, below), max(high, above), stride, start, end)
 
     def place(self, value: float) -> float:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)

@@ -132,14 +132,15 @@ def _curves(kind: str, runs: list[Shown]) -> str:
     for section, titles in DASHBOARDS[kind].items():
         charts = [_chart(title, names, runs) for title, names in titles.items()]
         if kind == "rlhf" and section == "Learning":
-            charts.append(_reward_against_kl(runs))
+            charts.insert(2, _reward_against_kl(runs))
         if any(charts):
             sections.append(f'<h3>{section}</h3><div class="charts">{"".join(charts)}</div>')
     return "\n".join(sections)
 
 
 def _chart(title: str, names: list[str], runs: list[Shown]) -> str:
-    return plots.chart(title, [_line(shown, name) for name in names for shown in runs])
+    is_share = names[0].endswith(("_share", "_fraction", "accuracy", "repetition"))
+    return plots.chart(title, [_line(shown, name) for name in names for shown in runs], is_share=is_share)
 
 
 def _reward_against_kl(runs: list[Shown]) -> str:
