@@ -169,8 +169,8 @@ def test_the_best_actor_outlives_a_crash_and_a_longer_run_but_not_its_run(grpo, 
     tiny.run("rlhf", **settings, eval_interval=2)
     record = read_best(out)
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):  # in the middle of the next export
-        save = evaluation.save_actor
-        patch.setattr(evaluation, "save_actor", lambda *given: (save(*given), crash()))
+        save = evaluation.export
+        patch.setattr(evaluation, "export", lambda *given: (save(*given), crash()))
         tiny.run("rlhf", **settings | {"max_steps": 3}, eval_reward_fn=f"{tiny.REWARDS}:warm")
     assert read_best(out) == record
 

@@ -25,11 +25,8 @@ def stop_tokens(policy: Policy, template: Template) -> list[int]:
     return sorted(template.stop_tokens | set(own if isinstance(own, list) else [] if own is None else [own]))
 
 
-def export(model: PackedModel, template: Template, manifest: Manifest, folder: Path, role: str | None = None) -> None:
-    """All ranks must call it. The manifest is written last, and marks the folder as whole.
-
-    A model with a `role` lies in a folder within the run's. Training can go on afterwards.
-    """
+def export(model: PackedModel, template: Template, manifest: Manifest, folder: Path) -> None:
+    """All ranks must call it, and training can go on. The manifest is written last, and marks the folder as whole."""
     weights = _whole_weights(model.model)
     if ranks.is_main():
         withdraw_manifest(folder)
@@ -45,6 +42,7 @@ def export(model: PackedModel, template: Template, manifest: Manifest, folder: P
         shell.save_pretrained(folder, state_dict=weights)
         template.tokenizer.save_pretrained(folder)
         with dispensable("the model card"):
+            role = folder.stem if manifest.step == "rlhf" else None  # step 3 has a folder for each of its models
             write_card(read_results(folder.parent if role else folder), folder, role)
         manifest.write(folder)
     ranks.gathered(None)  # the others wait here, where the time limit is long, and not in one of ZeRO's groups

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from tercet.config.rlhf import RlhfConfig
 from tercet.data.tokens import Question
+from tercet.models.export import export
 from tercet.runtime import ranks
 from tercet.runtime.intervals import standard_error
 from tercet.runtime.log import Metrics, RunLog, timed
 from tercet.runtime.results import BEST, BEST_RECORD, PARTIAL_BEST, read_best
 from tercet.stages.common.run import Run
-from tercet.stages.rlhf.roles import Roles, Stream, save_actor
+from tercet.stages.rlhf.roles import Roles, Stream
 
 
 def evaluate(roles: Roles, questions: Sequence[Question], log: RunLog, step: int) -> Metrics:
@@ -57,11 +58,12 @@ def keep_best(run: Run[RlhfConfig], roles: Roles, step: int, metrics: Metrics) -
     if ranks.is_main():
         _finish_replacing(run)
         if best := read_best(run.folder):
-            is_best = score > best["score"] or digest != best["scale"]
+            # The same answers score the same but for rounding, which depends on how the batch is split.
+            is_best = score > best["score"] + 1e-5 * (1 + abs(score)) or digest != best["scale"]
         else:  # without --eval_interval the last actor is the only one that is scored
             is_best = bool(run.config.eval_interval)
     if ranks.gathered(is_best)[0]:
-        save_actor(run, roles, BEST, run.folder / PARTIAL_BEST)
+        export(roles.actor.engine.module, run.template, run.manifest, run.folder / PARTIAL_BEST)
         if ranks.is_main():
             record = run.folder / PARTIAL_BEST / f"{BEST_RECORD}.partial"
             record.write_text(json.dumps({"step": step, "metric": name, "score": score, "scale": digest}) + "\n")

@@ -2,10 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from pathlib import Path
 
 from deepspeed import DeepSpeedEngine
 
@@ -23,7 +22,7 @@ from tercet.rollout.sampling import Sampling
 from tercet.runtime import ranks
 from tercet.runtime.ema import Ema
 from tercet.runtime.log import say
-from tercet.runtime.manifest import Manifest, withdraw_manifest
+from tercet.runtime.manifest import withdraw_manifest
 from tercet.stages.common.run import Run, say_idle
 from tercet.stages.rlhf.actor import Actor
 from tercet.stages.rlhf.algorithm import Algorithm, announce, resolve
@@ -78,7 +77,7 @@ def plan_roles(run: Run[RlhfConfig], inputs: Inputs, rollouts: int) -> None:
         say("warm-up", f"the critic trains alone up to rollout {warmup}")
 
 
-def start_roles(run: Run[RlhfConfig], inputs: Inputs, questions: Sequence[Question], rollouts: int) -> Roles:
+def start_roles(run: Run[RlhfConfig], inputs: Inputs, questions: list[Question], rollouts: int) -> Roles:
     config, values = run.config, run.start.values
     warmup, updates = values["critic_warmup"], config.updates_per_rollout(run.start.batch_ranks)
     actor = _start_actor(run, inputs.actor, (rollouts - warmup) * updates)
@@ -107,27 +106,21 @@ def start_roles(run: Run[RlhfConfig], inputs: Inputs, questions: Sequence[Questi
 
 
 def save_roles(run: Run[RlhfConfig], roles: Roles) -> None:
+    manifest, policy = run.manifest, roles.actor.engine.module
+    if model := roles.rewards.model:
+        manifest = replace(manifest, reward_mean=model.mean, reward_std=model.std)
     if ranks.is_main():
         withdraw_manifest(run.folder)
-    save_actor(run, roles, "actor", run.folder / "actor")
+    export(policy, run.template, manifest, run.folder / "actor")
     if roles.ema:
         roles.ema.overwrite_model()
-        save_actor(run, roles, "actor_ema", run.folder / "actor_ema")
+        export(policy, run.template, manifest, run.folder / "actor_ema")
     if roles.critic:
         scorer = roles.critic.engine.module
-        of_critic = replace(run.manifest, reward_mean=scorer.offset, reward_std=1.0)
-        export(scorer, roles.critic.template, of_critic, run.folder / "critic", "critic")
+        of_critic = replace(manifest, reward_mean=scorer.offset, reward_std=1.0)
+        export(scorer, roles.critic.template, of_critic, run.folder / "critic")
     if ranks.is_main():
-        _manifest(run, roles).write(run.folder)
-
-
-def save_actor(run: Run[RlhfConfig], roles: Roles, role: str, folder: Path) -> None:
-    export(roles.actor.engine.module, run.template, _manifest(run, roles), folder, role)
-
-
-def _manifest(run: Run[RlhfConfig], roles: Roles) -> Manifest:
-    model = roles.rewards.model
-    return replace(run.manifest, reward_mean=model.mean, reward_std=model.std) if model else run.manifest
+        manifest.write(run.folder)
 
 
 def _plain_text(run: Run[RlhfConfig], texts: list[str]) -> Iterator[Row]:
