@@ -1,10 +1,13 @@
 import os
 import random
+import tempfile
 from types import SimpleNamespace
 
 # The exact comparisons are made on the CPU in fp32. `TERCET_TEST_GPU=1 pytest tests/test_gpu.py` sees the GPU.
 if "TERCET_TEST_GPU" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and lose much on a busy machine
+os.environ["HF_ASSETS_CACHE"] = (data_cache := tempfile.TemporaryDirectory()).name
 
 import hypothesis
 import pytest

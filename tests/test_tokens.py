@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tercet.config.errors import UsageError
-from tercet.data.layouts import Example
+from tercet.data.layouts import Example, read_row
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder
 
@@ -27,6 +27,14 @@ STYLES = {
     "{% elif loop.last %}{{ '' if '</think>' in m.content else '<think></think>' }}{{ m.content }}"
     "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}<end>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant{{ '\\n' }}{% endif %}",
+    "strict": "{{ bos_token }}{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}<turn>{{ m.role }}:{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant:{% endif %}",
+    "tools": "{{ bos_token }}{% for t in tools or [] %}[{{ t.function.description }}]{% endfor %}"
+    "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}{% if m.tool_calls and m.tool_calls | length > 1 %}"
+    "{{ raise_exception('One call at a time') }}{% endif %}{% for c in m.tool_calls %}"
+    "CALL {{ c.function.name }}({{ c.function.arguments.x }}){% endfor %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant:{% endif %}",
     "none": None,
 }
 
@@ -80,7 +88,7 @@ def test_only_the_assistant_is_trained_on_the_unedited_template(style, trained):
 
 
 @pytest.mark.parametrize("style", [*STYLES, "smollm2", "raw"])
-@given(st.text(" \nab.é", max_size=6), st.text(" \nab.é", max_size=6))
+@given(st.text(" \nab.é", max_size=6), st.text(" \nab.é", max_size=6).filter(str.strip))
 def test_step_3s_prompt_is_the_start_of_step_1s_tokens(style, prompt, answer):
     encoder = Encoder(template("none", "raw") if style == "raw" else template(style), 999)
     (sequence,), question = encoder.demonstration(Example(prompt, answer)), encoder.question(Example(prompt))
@@ -171,3 +179,49 @@ def test_a_template_that_refuses_a_row_names_it():
     tokenizer.chat_template = "{{ raise_exception('No system role') }}"
     with pytest.raises(UsageError, match=r"f, row 3.*No system role"):
         Encoder(Template(tokenizer, "chat"), 99).encode_all(Encoder.question, [Example("q", place="f, row 3")])
+
+
+def whole_text(encoder, example):
+    return encoder.template.decode(encoder.demonstration(example)[0].ids.tolist())
+
+
+def test_a_template_without_a_system_role_or_repeated_speakers_loses_no_text():
+    roles = "system", "user", "user", "assistant"
+    row = {"messages": [{"role": role, "content": text} for role, text in zip(roles, "SABC", strict=True)]}
+    encoder = Encoder(template("strict"), 99)
+    assert whole_text(encoder, read_row(row, "")) == "<bos><turn>user:S\n\nA\n\nB<end><turn>assistant:C<end>"
+    assert trained_text(encoder, read_row(row, "")) == "C<end>"
+
+
+def tool_use(calls):
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": None, "tool_calls": [call] * calls}]
+    turns += [{"role": "tool", "content": "RESULT"}, {"role": "assistant", "content": "Two."}]
+    return read_row({"messages": turns, "tools": '[{"name": "add", "description": "ADDS"}]'}, "")
+
+
+@pytest.mark.parametrize(
+    ("style", "calls", "trained"),
+    [
+        ("tools", 1, "CALL add(1)<end>Two.<end>"),
+        ("tools", 2, "JSON\nJSON<end>Two.<end>"),
+        ("strict", 1, "JSON<end>Two.<end>"),
+        ("smollm2", 1, "JSON<|im_end|>Two.<|im_end|>"),
+    ],
+)
+def test_tool_calls_are_the_templates_own_or_else_json_text(style, calls, trained):
+    encoder, example = Encoder(template(style), 999), tool_use(calls)
+    assert trained_text(encoder, example) == trained.replace("JSON", '{"name": "add", "arguments": {"x": 1}}')
+    assert all(word in whole_text(encoder, example) for word in ("ADDS", "RESULT"))
+
+
+def test_a_turn_of_weight_0_is_shown_and_not_learnt():
+    turns = dialogue("s", "q1", "poor", "q2", "good", "q3", "poor")
+    example = read_row({"messages": [t | {"weight": 0} if t["content"] == "poor" else t for t in turns]}, "")
+    encoder = Encoder(template("llama3"), 999)
+    assert (trained_text(encoder, example), whole_text(encoder, example).count("poor")) == ("good<end>", 1)
+
+
+@pytest.mark.parametrize("text", ["Once upon", "<bos>Once upon<eos>"])
+def test_plain_text_is_learnt_whole_and_outside_the_template(text):
+    assert trained_text(Encoder(template("llama3"), 99), read_row({"text": text}, "")) == "Once upon<eos>"

@@ -1,19 +1,44 @@
-"""From a row, in any layout that Tercet knows, to an `Example`."""
+"""From a row, in any layout that Tercet knows, to an `Example`.
 
-import re
+A layout is a function in `LAYOUTS`. Its parameters name the columns that it reads, and a row must have those without
+a default. It returns the prompt, the chosen answer and the rejected one, or None to pass the row on.
+"""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 from tercet.config.errors import UsageError
+from tercet.data.messages import (
+    Cell,
+    Message,
+    is_answer,
+    read_cell,
+    read_json,
+    read_text,
+    read_tools,
+    speakers,
+    to_turns,
+)
 
-Message = dict[str, str]
-"""A `role` and its `content`."""
-Cell = str | list[Message] | None
+Cells = tuple[Any, Any, Any] | None
 
-COLUMNS = ("prompt", "chosen", "rejected", "messages", "system")
-ROLES = ("system", "user", "assistant")
-MAX_CHARACTERS = 2_000_000
-SPEAKER = re.compile(r"(?<!\S)(Human|Assistant):")
+# The first of these that a row has stands for the column.
+SYNONYMS = {
+    "prompt": "prompt question query problem q",
+    "chosen": "chosen chosen_response response_chosen completion response output solution answer a",
+    "rejected": "rejected rejected_response response_rejected",
+    "messages": "messages conversations conversation",
+    "system": "system system_prompt",
+    "tools": "tools functions",
+    "input": "input context",
+}
+# These may hold a ground truth for a reward function, and are an answer only if they hold text or a number.
+MAYBE_TRUTHS = ("solution", "answer", "a")
 
 
 @dataclass(frozen=True)
@@ -23,11 +48,14 @@ class Example:
     prompt: Cell
     chosen: str | None = None
     rejected: str | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    is_text: bool = False
+    """Plain text, as the prompt. Step 1 learns all of it."""
     place: str = field(default="", compare=False, repr=False)
     row: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """As it was read, for reward functions."""
 
-    @property
+    @cached_property
     def turns(self) -> list[Message]:
         return to_turns(self.prompt)
 
@@ -43,74 +71,171 @@ class Example:
         """Messages that end with the user's, such as a thank-you, still show how to answer."""
         if self.chosen is None and isinstance(self.prompt, list):
             for index, turn in reversed(list(enumerate(self.prompt))):
-                if turn["role"] == "assistant":
+                if is_answer(turn):
                     return replace(self, prompt=self.prompt[:index] or None, chosen=turn["content"])
         return self
 
 
-def speakers(prompt: str) -> list[re.Match[str]]:
-    """The `Human:` and `Assistant:` that begin turns. Where the last begins a line, those within lines do not."""
-    found = list(SPEAKER.finditer(prompt))
-    line_starts = {match.end() for match in re.finditer(r"^[ \t]*", prompt, re.MULTILINE)}
-    return [m for m in found if m.start() in line_starts] if found and found[-1].start() in line_starts else found
+def openai_preference(input: Any, preferred_output: Any, non_preferred_output: Any) -> Cells:
+    return (input.get("messages") if isinstance(input, dict) else input), preferred_output, non_preferred_output
 
 
-def to_turns(prompt: Cell) -> list[Message]:
-    """Splits a plain prompt at its speakers. Without any, it is one user turn."""
-    if not isinstance(prompt, str):
-        return prompt or []
-    marks = speakers(prompt)
-    head = prompt[: marks[0].start()].strip() if marks else prompt
-    # Prose that only mentions a speaker is not a transcript.
-    if not marks or (head and prompt[marks[-1].start() :].strip() != "Assistant:"):
-        return [{"role": "user", "content": prompt}]
-    ends = [mark.start() for mark in marks[1:]] + [len(prompt)]
-    turns = [
-        {"role": "user" if mark[1] == "Human" else "assistant", "content": prompt[mark.end() : end].strip()}
-        for mark, end in zip(marks, ends, strict=True)
-    ]
-    if head:
-        turns.insert(0, {"role": "system" if turns[0]["role"] == "user" else "user", "content": head})
-    elif turns[0]["role"] == "assistant":
-        turns.insert(0, {"role": "user", "content": ""})
-    return turns[:-1] if turns[-1] == {"role": "assistant", "content": ""} else turns
+def conversation(messages: Any, chosen: Any = None, rejected: Any = None) -> Cells:
+    is_json = isinstance(messages, str) and messages.lstrip().startswith("[")
+    if not (turns := to_turns(read_cell(read_json(messages, "messages") if is_json else messages or None, "messages"))):
+        return None
+    prompt, answer = (turns[:-1], turns[-1:]) if is_answer(turns[-1]) else (turns, None)
+    # Beside whole messages, a lone answer column is likely a short ground truth.
+    return (prompt, chosen or answer, rejected) if rejected else (prompt, answer or chosen, None)
 
 
-def column_roles(row: dict[str, Any]) -> dict[str, str]:
-    """For each of `COLUMNS` that the row has, its key there."""
-    keys = {str(key).strip().lower(): key for key in row}
-    roles = {column: keys[column] for column in COLUMNS if column in keys}
-    if "question" in keys and not roles.keys() & {"prompt", "messages"}:
-        roles["prompt"] = keys["question"]
-        if "chosen" not in roles and isinstance(row.get(keys.get("answer", "")), str | int | float):
-            roles["chosen"] = keys["answer"]
-    return roles
+def labelled(prompt: Any, chosen: Any, label: Any) -> Cells:
+    return None if type(label) is not bool else (prompt, chosen, None) if label else (prompt, None, chosen)
 
 
-def read_row(row: Any, place: str) -> Example | None:
-    """None for a blank row. `place` names the file and the row in messages."""
+def prompted(prompt: Any, chosen: Any = None, rejected: Any = None, input: Any = None, history: Any = None) -> Cells:
+    if prompt is None:
+        return None
+    if isinstance(prompt, str) and isinstance(input, str) and input.strip() and input != prompt:
+        prompt = f"{prompt}\n\n{input}" if prompt else input
+    if not (history := read_json(history, "history")):
+        return prompt, chosen, rejected
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        roles = "user", "assistant"
+        history = [{"role": role, "content": pair[side]} for pair in history for side, role in enumerate(roles)]
+    return to_turns(read_cell(history, "history")) + to_turns(read_cell(prompt, "prompt")), chosen, rejected
+
+
+def alpaca(instruction: Any, chosen: Any = None, rejected: Any = None, input: Any = None, history: Any = None) -> Cells:
+    cells = prompted(instruction, chosen, rejected, input, history)
+    return cells and (to_turns(read_cell(cells[0], "instruction")), chosen, rejected)
+
+
+def input_and_output(input: Any, chosen: Any = None, rejected: Any = None) -> Cells:
+    return prompted(input, chosen, rejected)
+
+
+def text_and_answer(text: Any, chosen: Any, rejected: Any = None) -> Cells:
+    return prompted(text, chosen, rejected)
+
+
+def whole_conversations(chosen: Any, rejected: Any = None) -> Cells:
+    return (None, chosen, rejected) if isinstance(chosen, list) and not _is_ranking(chosen) else None
+
+
+def transcripts(chosen: Any, rejected: Any = None) -> Cells:
+    """The prompt ends at the last `Assistant:` that the two share, since an answer may hold those words too."""
+    texts = [chosen, rejected] if rejected else [chosen]
+    if not all(isinstance(text, str) for text in texts):
+        return None
+    ends = [mark.end() for mark in speakers(os.path.commonprefix(texts)) if mark[1] == "Assistant"]  # noqa: RUF071
+    return (chosen[: ends[-1]], chosen[ends[-1] :], rejected[ends[-1] :] if rejected else None) if ends else None
+
+
+def bare_pair(chosen: Any, rejected: Any, **others: Any) -> Cells:
+    """Not where another column holds a sentence, which is likely the prompt under a name that we do not know."""
+    return None if any(isinstance(text, str) and " " in text for text in others.values()) else ("", chosen, rejected)
+
+
+def plain_text(text: Any) -> Cells:
+    return text, None, None
+
+
+LAYOUTS: dict[str, Callable[..., Cells]] = {
+    "OpenAI preferences": openai_preference,
+    "messages": conversation,
+    "completions labelled good or bad": labelled,
+    "prompts": prompted,
+    "Alpaca": alpaca,
+    "inputs": input_and_output,
+    "texts with answers": text_and_answer,
+    "whole conversations": whole_conversations,
+    "transcripts": transcripts,
+    "pairs without a prompt": bare_pair,
+    "plain text": plain_text,
+}
+PARAMETERS = {name: inspect.signature(layout).parameters for name, layout in LAYOUTS.items()}
+NEEDS = {
+    name: {p.name for p in each.values() if p.default is p.empty} - {"others"} for name, each in PARAMETERS.items()
+}
+COLUMNS = sorted({*SYNONYMS, "ground_truth"}.union(*PARAMETERS.values()) - {"others"})
+
+
+class Reading(NamedTuple):
+    example: Example
+    layout: str
+    """Empty if none fits, and the example is then empty too."""
+    keys: list[str]
+    """The row's columns that went into the example."""
+
+
+def read_row(row: Any, place: str, renamed: Mapping[str, str] = {}) -> Example | None:
+    reading = recognise(row, place, renamed)
+    return reading.example if reading else None
+
+
+def recognise(row: Any, place: str, renamed: Mapping[str, str]) -> Reading | None:
+    """None for a blank row. `place` names the file and the row, and `renamed` has the user's name for a column."""
     if not isinstance(row, dict):
         raise UsageError(f'{place} is not an object. Write each row as {{"prompt": ..., "chosen": ...}}.')
-    if all(value in (None, "") for value in row.values()) and list(row.values()) != [""]:
+    values = {key: None if isinstance(value, float) and math.isnan(value) else value for key, value in row.items()}
+    is_blank = all(value is None or (isinstance(value, str) and not value.strip()) for value in values.values())
+    if is_blank and row != {"prompt": ""}:
         return None
-    cells = {column: _cell(row[key], column, f"{place}, `{key}`,") for column, key in column_roles(row).items()}
-    prompt, chosen, rejected, messages, system = map(cells.get, COLUMNS)
+    keys, given = _keys(values, renamed)
+    columns = {name: values[key] for name, key in keys.items()}
+    about: dict[str, Any] = {"place": place, "row": row | {name: columns[name] for name in given}}
+    try:
+        for name, layout in LAYOUTS.items():
+            read = columns.keys() & {*PARAMETERS[name], "system", "tools", "ground_truth"}
+            if NEEDS[name] <= read and given <= read:
+                takes = columns if "others" in PARAMETERS[name] else read & PARAMETERS[name].keys()
+                if cells := layout(**{column: columns[column] for column in takes}):
+                    example = Example(**_parts(*cells, columns), is_text=layout is plain_text, **about)
+                    name += ", of whose ranked answers the best and the worst are read" * _is_ranking(cells[1])
+                    return Reading(example, name, [keys[c] for c in read - {"ground_truth"}])
+    except UsageError as error:
+        raise UsageError(f"{place} {error}.") from error
+    return Reading(Example(None, **about), "", [])
 
-    if turns := to_turns(messages or None):
-        prompt, answer = (turns[:-1], turns[-1:]) if _ends_answered(turns) else (turns, None)
-        chosen, rejected = chosen or answer, rejected or None
-    elif isinstance(prompt, list) and _ends_answered(prompt) and chosen is None and rejected is None:
+
+def column_name(key: str) -> str:
+    return key.strip().lower().replace(" ", "_")
+
+
+def _keys(row: dict[str, Any], renamed: Mapping[str, str]) -> tuple[dict[str, str], set[str]]:
+    """The row's key for each column, and which of those the user has given."""
+    keys = {column_name(key): key for key in row}
+    given = {name: keys[theirs] for name, theirs in renamed.items() if theirs in keys}
+    keys = {name: key for name, key in keys.items() if key not in given.values()}
+    for column, synonyms in SYNONYMS.items():
+        found = [name for name in synonyms.split() if name in keys and (name != "a" or "b" not in keys)]
+        found = [name for name in found if name not in MAYBE_TRUTHS or type(row[keys[name]]) in (str, int, float)]
+        if found:
+            keys[column] = keys.pop(next((name for name in found if row[keys[name]] is not None), found[0]))
+    return keys | given, set(given)
+
+
+def _is_ranking(answer: Any) -> bool:
+    is_texts = isinstance(answer, list) and bool(answer) and all(isinstance(each, str) for each in answer)
+    return is_texts and not answer[0].startswith('{"role"')
+
+
+def _parts(prompt: Any, chosen: Any, rejected: Any, columns: dict[str, Any]) -> dict[str, Any]:
+    if _is_ranking(chosen):
+        chosen, rejected = chosen[0], chosen[-1] if chosen[1:] else rejected
+    prompt, chosen, rejected = map(read_cell, (prompt, chosen, rejected), ("prompt", "chosen", "rejected"))
+    if isinstance(prompt, list) and is_answer(prompt[-1]) and chosen is None and rejected is None:
         prompt, chosen = prompt[:-1], prompt[-1:]
-    (context, good), (other_context, bad) = (_last_turn(prompt, answer, place) for answer in (chosen, rejected))
+    (context, good), (other_context, bad) = (_last_turn(prompt, answer) for answer in (chosen, rejected))
     if good is not None and bad is not None and to_turns(context) != to_turns(other_context):
         bad = None  # the two conversations part before their last turns, so they are no pair
-    if "system" in cells and context is not None:  # also where it is empty, so that a source has one format
-        context = _under([{"role": "system", "content": system}] if isinstance(system, str) and system else [], context)
-    return Example(context if context != [] else None, good, bad, place, row)
-
-
-def _ends_answered(turns: list[Message]) -> bool:
-    return turns[-1]["role"] == "assistant"
+    request = columns.get("input")
+    tools = read_tools(columns.get("tools") or (request.get("tools") if isinstance(request, dict) else None))
+    if context is not None and (tools or "system" in columns):  # also if empty, so that a source has one format
+        system = read_text(columns.get("system") or "", "system")
+        context = _under([{"role": "system", "content": system}] if system else [], context)
+    return {"prompt": context if context != [] else None, "chosen": good, "rejected": bad, "tools": tools}
 
 
 def _under(opening: list[Message], conversation: Cell) -> list[Message]:
@@ -120,50 +245,15 @@ def _under(opening: list[Message], conversation: Cell) -> list[Message]:
     return opening[:1] + turns if needs_one else turns
 
 
-def _last_turn(prompt: Cell, answer: Cell, place: str) -> tuple[Cell, str | None]:
+def _last_turn(prompt: Cell, answer: Cell) -> tuple[Cell, str | None]:
     """An answer given as messages may bring earlier turns with it, or repeat the prompt."""
     if not isinstance(answer, list):
         return prompt, answer
-    if not _ends_answered(answer):
-        raise UsageError(f"{place} has an answer whose last turn is not the assistant's. End it with the answer.")
+    if answer[-1]["role"] != "assistant":
+        raise UsageError("has an answer whose last turn is not the assistant's. End it with the answer")
     given, brought = to_turns(prompt or None), answer[:-1]
     asked, repeated = ([t["content"].strip() for t in turns if t["role"] == "user"] for turns in (given, brought))
     if repeated and set(asked) <= set(repeated):
         return _under(given, brought), answer[-1]["content"]
     later = brought[1:] if brought and brought[0]["role"] == "system" else brought
     return _under(brought, to_turns(prompt) + later), answer[-1]["content"]
-
-
-def _cell(value: Any, column: str, place: str) -> Cell:
-    if value is None or value == []:
-        return None
-    if column in ("chosen", "rejected") and type(value) in (int, float):
-        return str(value)
-    if not isinstance(value, list) or column == "system":
-        return checked_text(value, place)
-    messages = [_message(message, place) for message in value]
-    checked_text("".join(message["content"] for message in messages), place)
-    return messages
-
-
-def _message(message: Any, place: str) -> Message:
-    if isinstance(message, dict) and (message.get("tool_calls") or message.get("weight") == 0):
-        found = "tool calls" if message.get("tool_calls") else "a weight of 0"
-        raise UsageError(f"{place} has a message with {found}, which Tercet cannot honour. Use plain text turns.")
-    if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
-        raise UsageError(f"{place} has a message without `role` and `content`. Give each message both.")
-    if (role := str(message["role"]).strip().lower()) not in ROLES:
-        raise UsageError(f"{place} has a message with the role {role!r}. Use one of {', '.join(ROLES)}.")
-    return {"role": role, "content": checked_text(message["content"], place)}
-
-
-def checked_text(value: Any, place: str) -> str:
-    if not isinstance(value, str):
-        raise UsageError(f"{place} holds {repr(value)[:40]} where text belongs. Write it as a string, in quotes.")
-    if len(value) > MAX_CHARACTERS:
-        raise UsageError(f"{place} has {len(value):,} characters, over the limit of {MAX_CHARACTERS:,}. Cut it.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{place} holds half of a character, {value[error.start]!r}. Remove it.") from error
-    return value

@@ -4,53 +4,71 @@ A row's side of every split is a hash of its first user turn. So it depends on n
 and one prompt's rows stay together, also across files.
 """
 
-import hashlib
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from tercet.config.base import StepConfig
 from tercet.config.errors import UsageError
+from tercet.data.cache import Cache, Lazy, chained
 from tercet.data.layouts import Example
-from tercet.data.sources import Source, read_source
-from tercet.runtime.log import printable
+from tercet.data.sources import Examples, Source, check_columns, read_source
 from tercet.runtime.manifest import Share
 
 PAIR_WEIGHTS = [2.0, 4.0, 4.0]
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_PROMPTS = 512
-NEEDED = {1: ("prompt", "chosen"), 2: ("prompt", "chosen", "rejected"), 3: ("prompt",)}
 
 
 @dataclass
 class Selection:
-    train: list[Example] = field(default_factory=list)
-    held_out: list[Example] = field(default_factory=list)
+    train_parts: list[Examples] = field(default_factory=list)
+    """One for each source, in the order of the flags."""
+    held_out_parts: list[Examples] = field(default_factory=list)
     shares: list[Share] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)
     """Lines of the plan."""
 
+    @property
+    def train(self) -> Lazy[Example]:
+        return chained(self.train_parts)
+
+    @property
+    def held_out(self) -> Lazy[Example]:
+        return chained(self.held_out_parts)
+
+
+def cache_of(config: StepConfig) -> Cache:
+    return Cache(config.data_output_path, config.preprocessing_num_workers)
+
 
 def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
-    selection = Selection()
-    for name in config.data_path:
-        source = _read(name, config, selection)
-        rows, held_out = (source.train, source.test) if source.test else _hold_out(source.train)
+    selection, uncut = Selection(), getattr(config, "sft_only_data_path", ())
+    names = [*config.data_path, *uncut, *config.eval_data_path]
+    sources = {name: read_source(name, config.data_columns, cache_of(config)) for name in names}
+    check_columns(config.data_columns, list(sources.values()))
+    for name, source in sources.items():
+        if reason := source.unsuited(config.number):
+            raise UsageError(f"{name} {reason}.")
+    selection.digests = [sources[name].digest for name in names]
+
+    for number, name in enumerate([*config.data_path, *uncut]):
+        source = sources[name]
+        rows, held_out = (source.train, source.test) if source.test else hold_out(source.train)
         if config.eval_data_path:
-            rows, held_out = source.train, []
+            rows, held_out = source.train, source.test[:0]
         used = [share for share in earlier if source.name == share.source or source.digest == share.digest]
-        share = _share(config, source, is_used=bool(used))
-        taken = [row for row in rows if share.start <= _hash("step", row) < share.end]
-        selection.train += taken
-        selection.held_out += held_out
-        selection.shares.append(share)
+        start, end = _bounds(config, source, bool(used)) if number < len(config.data_path) else (0.0, 1.0)
+        taken = rows[(start <= rows.column("step")) & (rows.column("step") < end)]
+        selection.train_parts.append(taken)
+        selection.held_out_parts.append(held_out)
+        selection.shares.append(Share(config.name, source.name, source.digest, start, end))
         note = f"{name}: {len(taken):,} of {len(source.train):,} rows"
-        if share.end - share.start < 1:
-            note += f" (--data_split {config.whole_split} gives this step all)"
+        note += f" (--data_split {config.whole_split} gives this step all)" * (end - start < 1)
         note += f", {len(held_out):,} held out" if held_out else ""
-        if others := [column for column, is_read in source.columns.items() if not is_read]:
-            note += f"; not shown to the model: {printable(', '.join(others))}"
-        selection.notes.append(("data", note))
-        if steps := sorted({other.step for other in used if other.start < share.end and share.start < other.end}):
+        selection.notes += [("data", note), ("", source.describe())]
+        if steps := sorted({other.step for other in used if other.start < end and start < other.end}):
             overlap = f"this share of {name} overlaps what {' and '.join(steps)} trained on"
             selection.notes.append(("warning", f"{overlap}; give every step the same --data_split"))
     if not selection.train:
@@ -59,49 +77,27 @@ def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
             f"--data_split {config.data_split or '2,4,4'}. Add rows, or give this step all of them with "
             f"--data_split {config.whole_split}."
         )
-    for name in config.eval_data_path:
-        source = _read(name, config, selection)
-        selection.held_out += source.train + source.test
-    trained_on = {_hash("step", row) for row in selection.train} if config.eval_data_path else set()
-    if seen := sum(_hash("step", row) in trained_on for row in selection.held_out):
+
+    given = [part for name in config.eval_data_path for part in (sources[name].train, sources[name].test)]
+    selection.held_out_parts += given
+    trained_on = np.concatenate([part.column("step") for part in selection.train_parts])
+    if seen := sum(int(np.isin(part.column("step"), trained_on).sum()) for part in given):
         selection.notes.append(("warning", f"{seen:,} rows of --eval_data_path have a prompt that is also trained on"))
     return selection
 
 
-def _read(name: str, config: StepConfig, selection: Selection) -> Source:
-    source = read_source(name)
-    selection.digests.append(source.digest)
-    for column in NEEDED[config.number]:
-        if all(getattr(row.up_to_last_answer(), column) is None for row in source.train):
-            wanted = ", ".join(NEEDED[config.number]) + ("" if config.number == 2 else " (or messages)")
-            raise UsageError(
-                f"{name} has no `{column}` in any row. Its columns are {', '.join(source.columns)}, "
-                f"and step {config.number} needs {wanted}. Add or rename the column."
-            )
-    return source
-
-
-def _share(config: StepConfig, source: Source, is_used: bool) -> Share:
-    weights = config.split_weights()
-    is_pairs = 2 * sum(bool(row.rejected) for row in source.train) > len(source.train)
-    if weights is None and is_pairs and (config.number < 3 or is_used):
-        weights = PAIR_WEIGHTS
-    start, end = 0.0, 1.0
-    if weights:
-        start, end = (sum(weights[:n]) / sum(weights) for n in (config.number - 1, config.number))
-    return Share(config.name, source.name, source.digest, start, end)
-
-
-def _hold_out(rows: list[Example]) -> tuple[list[Example], list[Example]]:
+def hold_out(rows: Examples) -> tuple[Examples, Examples]:
     """Taken before the steps get their shares, so that no step trains on what another holds out."""
-    hashes = [_hash("held out", row) for row in rows]
-    prompts = sorted(set(hashes))
+    hashes = rows.column("held out")
+    prompts = np.unique(hashes)
     count = min(max(1, round(HELD_OUT_SHARE * len(prompts))), MAX_HELD_OUT_PROMPTS, len(prompts) - 1)
-    pairs = list(zip(rows, hashes, strict=True))
-    return [row for row, h in pairs if h >= prompts[count]], [row for row, h in pairs if h < prompts[count]]
+    return rows[hashes >= prompts[count]], rows[hashes < prompts[count]]
 
 
-def _hash(purpose: str, row: Example) -> float:
-    """Uniform in [0, 1). A row with an empty prompt stands alone."""
-    key = " ".join("".join(row.questions[:1]).split()) or repr((row.chosen, row.rejected, row.questions))
-    return int.from_bytes(hashlib.sha256(f"{purpose}\n{key}".encode()).digest()[:6]) / 2**48
+def _bounds(config: StepConfig, source: Source, is_used: bool) -> tuple[float, float]:
+    weights = config.split_weights()
+    if weights is None and source.train.column("rejected").mean() > 0.5 and (config.number < 3 or is_used):
+        weights = PAIR_WEIGHTS
+    if not weights:
+        return 0.0, 1.0
+    return sum(weights[: config.number - 1]) / sum(weights), sum(weights[: config.number]) / sum(weights)

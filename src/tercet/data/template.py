@@ -7,15 +7,19 @@ from typing import Any
 import jinja2
 
 from tercet.config.errors import UsageError, first_line
-from tercet.data.layouts import Example, Message, speakers
+from tercet.data.layouts import Example
+from tercet.data.messages import Calls, Message, alternating, is_answer, read_cell, speakers, tools_as_text
 
 Prompt = str | list[Message]
-"""A string goes to the model as it is written, and messages go through the chat template."""
+"""A string goes to the model as it is written, and messages go through the chat template.
+
+Where the template is to render tools itself, the first message has the role `tools` and holds them.
+"""
 
 HUMAN_ASSISTANT = (
     "{% for message in messages %}"
     "{% if message.role == 'system' %}{{ message.content | trim }}"
-    "{% elif message.role == 'user' %}{{ '\\n\\nHuman: ' + message.content | trim }}"
+    "{% elif message.role != 'assistant' %}{{ '\\n\\nHuman: ' + message.content | trim }}"
     "{% else %}{{ '\\n\\nAssistant: ' + message.content | trim + eos_token }}{% endif %}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
@@ -77,7 +81,11 @@ class Template:
             return example.prompt
         turns = example.turns[:-1] if self._begun_answer(example) else example.turns
         if self.system_prompt and all(turn["role"] != "system" for turn in turns[:1]):
-            return [{"role": "system", "content": self.system_prompt}, *turns]
+            turns = [{"role": "system", "content": self.system_prompt}, *turns]
+        said = [example.chosen, example.rejected, *(turn["content"] for turn in turns)]
+        if example.tools or any(isinstance(text, Calls) for text in said) or "tool" in (t["role"] for t in turns):
+            own = [{"role": "tools", "content": example.tools}, *turns]
+            return own if self._knows_tools and self._takes(own, example) else tools_as_text(turns, example.tools)
         return turns
 
     def answer(self, example: Example, answer: str) -> str:
@@ -127,22 +135,73 @@ class Template:
             return []
         marked = [turn | {"content": MARK} if turn["role"] == "assistant" else turn for turn in prompt]
         opening, *frames = self.prompt_text(marked).split(MARK)
+        answers = [turn for turn in prompt if turn["role"] == "assistant"]
         stop, spans, start = self._chat_ending[0], [], len(opening)
         for number, frame in enumerate(frames, 1):
             end = prompt_text.find(frame, start) if number < len(frames) else prompt_text.rfind(frame, start)
             if end < 0:
                 raise UsageError("the chat template hides where the assistant's turns are. Use another template")
-            spans.append((start, end + (len(stop) if frame.startswith(stop) else 0)))
+            if number > len(answers) or is_answer(answers[number - 1]):
+                spans.append((start, end + (len(stop) if frame.startswith(stop) else 0)))
             start = end + len(frame)
         return spans
 
+    @cached_property
+    def _knows_system(self) -> bool:
+        return self._shows([{"role": role, "content": MARK} for role in ("system", "user")], 2)
+
+    @cached_property
+    def _takes_repeats(self) -> bool:
+        return self._shows([{"role": "user", "content": MARK}] * 2, 2)
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+        tool = {"type": "function", "function": {"name": "f", "description": MARK, "parameters": schema}}
+        call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": MARK}}]}
+        turns = read_cell([{"role": "user", "content": "?"}, call, {"role": "tool", "content": MARK}], "")
+        return self._shows([{"role": "tools", "content": [tool]}, *turns], 3)  # type: ignore[misc]
+
+    def _shows(self, turns: list[Message], marks: int) -> bool:
+        """Templates refuse what they do not know, or leave it out."""
+        try:
+            return self._apply(turns, generation_prompt=False).count(MARK) >= marks
+        except UsageError:
+            return False
+
+    def _takes(self, prompt: list[Message], example: Example) -> bool:
+        """Some templates that know tools take only one call at a time, say."""
+        try:
+            self.earlier_answers(prompt, self.prompt_text(prompt))
+            return all(self.whole_text(prompt, answer) for answer in (example.chosen, example.rejected) if answer)
+        except UsageError:
+            return False
+
     def _render(self, turns: list[Message], generation_prompt: bool) -> str:
+        """Where the template has no system role, the user says it; where it wants alternation, turns are joined."""
+        has_unknown_role = not self._knows_system and any(turn["role"] == "system" for turn in turns)
+        if has_unknown_role:
+            turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
+        return self._apply(
+            turns if self._takes_repeats and not has_unknown_role else alternating(turns), generation_prompt
+        )
+
+    def _apply(self, turns: list[Message], generation_prompt: bool) -> str:
+        variables = self.variables
+        if turns and turns[0]["role"] == "tools":
+            variables, turns = variables | {"tools": turns[0]["content"] or None}, list(map(_with_calls, turns[1:]))
         try:
             return self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=generation_prompt, **self.variables
+                turns, tokenize=False, add_generation_prompt=generation_prompt, **variables
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"the chat template refuses the conversation: {first_line(error)}") from error
+
+
+def _with_calls(turn: Message) -> Message:
+    if not isinstance(text := turn["content"], Calls):
+        return turn
+    return turn | {"content": text.words, "tool_calls": [{"type": "function", "function": call} for call in text.calls]}
 
 
 def exchange_starts(prompt: Prompt) -> list[int]:

@@ -1,32 +1,28 @@
 """Plain text, for the pretraining loss."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tercet.config.errors import UsageError
-from tercet.data.layouts import checked_text
+from tercet.data.cache import Cache, Lazy
 from tercet.data.order import shuffled_passes
 from tercet.data.packing import Row, Tokens
-from tercet.data.sources import read_splits
+from tercet.data.sources import read_source
 from tercet.data.template import Template
 
 
-def read_texts(name: str) -> list[str]:
+def read_texts(name: str, cache: Cache | None = None) -> Sequence[str]:
     """The `text` column, or the only one."""
-    texts = []
-    for place, row in read_splits(name, plain_text=True)["train"]:
-        if isinstance(row, dict) and len(row) > 1 and "text" not in row:
-            raise UsageError(f"{place} has the columns {', '.join(row)}. Name the one with the plain text `text`.")
-        text = row.get("text", next(iter(row.values()), None)) if isinstance(row, dict) else row
-        if text is not None and checked_text(text, place).strip():
-            texts.append(text)
-    if not texts:
-        raise UsageError(f"{name} holds no text. Give rows with a `text` column, or a .txt file.")
-    return texts
+    source = read_source(name, ["text=text"], cache, paragraphs=True)
+    if len(columns := source.named("have")) == 1 and "plain text" not in source.named("layout"):
+        source = read_source(name, [f"text={columns[0]}"], cache)
+    if "plain text" not in source.named("layout"):
+        raise UsageError(f"{name} has the columns {', '.join(columns)}. Name the one with the plain text `text`.")
+    return Lazy(lambda index: str(source.train.get(index).prompt), np.flatnonzero(source.train.column("prompt")))
 
 
-def blocks(texts: list[str], template: Template, length: int, seed: int) -> Iterator[Row]:
+def blocks(texts: Sequence[str], template: Template, length: int, seed: int) -> Iterator[Row]:
     """An endless stream of rows of `length` tokens. Texts are tokenised as they are needed."""
     tokens: list[int] = []
     for index in shuffled_passes(len(texts), seed):

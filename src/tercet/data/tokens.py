@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -34,8 +34,10 @@ class Encoder:
     limit: int
     counts: Counter[str] = field(default_factory=Counter)
     """Rows that were dropped or cut, by reason."""
+    uncut: int = 0
+    """The length that the last row had before anything was cut."""
 
-    def encode_all(self, encode: Callable[["Encoder", Example], Encoded], examples: list[Example]) -> list[Encoded]:
+    def encode_all(self, encode: Callable[["Encoder", Example], Encoded], examples: Iterable[Example]) -> list[Encoded]:
         rows = []
         for example in examples:
             before = self.counts.copy()
@@ -50,8 +52,10 @@ class Encoder:
 
     def demonstration(self, example: Example) -> Row:
         """Step 1: read where the next token is the assistant's."""
+        if example.is_text and isinstance(example.prompt, str):
+            return self._text(example.prompt)
         example = example.up_to_last_answer()
-        if example.chosen is None:
+        if not example.chosen or example.chosen.isspace():
             raise Dropped("no answer")
         answer = self.template.answer(example, example.chosen)
         _, (tokens, trained, prompt_length) = self._fit(
@@ -90,14 +94,24 @@ class Encoder:
 
     def question(self, example: Example) -> Question:
         """Step 3: the tokens that step 1 puts before the answer."""
-        if not isinstance(self.template.prompt(example), str) and [t["role"] for t in example.turns[-1:]] == [
-            "assistant"
-        ]:
-            example = replace(example, prompt=example.turns[:-1])
+        example = self.asked(example)
         _, tokens = self._fit(example, self._prompt_tokens, len)
         if len(tokens) > self.limit:
             raise Dropped("last question too long")
         return Question(example, np.array(tokens, dtype=np.int32))
+
+    def asked(self, example: Example) -> Example:
+        """Without a trailing turn of the assistant's, unless it is plain text that an answer continues."""
+        is_answered = [turn["role"] for turn in example.turns[-1:]] == ["assistant"]
+        if is_answered and not isinstance(self.template.prompt(example), str):
+            return replace(example, prompt=example.turns[:-1])
+        return example
+
+    def _text(self, text: str) -> Row:
+        tokens = self.template.encode(self.template.whole_text(text.removesuffix(self.template.closing("")), ""))
+        self.uncut = len(tokens)
+        self.counts["cut (text too long)"] += len(tokens) > self.limit
+        return (Tokens(np.array(tokens[: self.limit], dtype=np.int32), np.arange(min(len(tokens), self.limit) - 1)),)
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         return self.template.encode(self.template.prompt_text(prompt))
@@ -149,7 +163,8 @@ class Encoder:
         if not isinstance(example.prompt, str) and not example.questions:
             raise Dropped("no user turn")
         encoded, droppable = encode(whole), len(exchange_starts(whole)) - 1
-        if length(encoded) <= self.limit or not droppable:
+        self.uncut = length(encoded)
+        if self.uncut <= self.limit or not droppable:
             return whole, encoded
         dropped = bisect.bisect(
             range(droppable), False, lo=1, key=lambda n: length(encode(without_oldest(whole, n))) <= self.limit
@@ -160,6 +175,6 @@ class Encoder:
 
 
 def _both_answers(example: Example) -> list[str]:
-    if example.chosen is None or example.rejected is None:
+    if not example.chosen or example.rejected is None:
         raise Dropped("not two answers to one prompt")
     return [example.chosen, example.rejected]

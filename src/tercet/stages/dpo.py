@@ -1,5 +1,7 @@
 """DPO: step 2's pairs train the language model itself, with no reward model and no sampling."""
 
+from collections.abc import Sequence
+
 import torch
 from deepspeed import DeepSpeedEngine
 
@@ -47,6 +49,6 @@ def run(config: DpoConfig) -> None:
         export(policy, run.template, run.manifest, run.folder)
 
 
-def per_answer(logprobs: torch.Tensor, pairs: list[Row]) -> torch.Tensor:
+def per_answer(logprobs: torch.Tensor, pairs: Sequence[Row]) -> torch.Tensor:
     """From [reads] to their sum over each answer, [2 * pairs]."""
     return torch.stack([part.sum() for part in logprobs.split([len(answer.reads) for row in pairs for answer in row])])

@@ -1,19 +1,22 @@
 """Chooses how a model sees the rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tercet.config.base import StepConfig
 from tercet.data.layouts import Example
 from tercet.data.template import Template
 from tercet.models.loading import Checkpoint
 
+# Rows that are looked at.
+SAMPLE = 2000
 
-def template_of(checkpoint: Checkpoint, config: StepConfig, examples: list[Example]) -> Template:
+
+def template_of(checkpoint: Checkpoint, config: StepConfig, examples: Sequence[Example]) -> Template:
     """A flag decides; else what the step that made the model recorded; else the tokenizer and the rows."""
     earlier = checkpoint.manifest
     prompt_format: str = config.prompt_format
     if prompt_format == "auto":
-        is_chat = checkpoint.tokenizer.chat_template or not any(isinstance(row.prompt, str) for row in examples)
+        is_chat = checkpoint.tokenizer.chat_template or not any(isinstance(row.prompt, str) for row in _few(examples))
         prompt_format = earlier.prompt_format if earlier else "chat" if is_chat else "raw"
     system_prompt, variables = config.system_prompt, config.template_variables()
     if earlier:
@@ -23,8 +26,9 @@ def template_of(checkpoint: Checkpoint, config: StepConfig, examples: list[Examp
 
 
 def format_notes(
-    config: StepConfig, template: Template, checkpoint: Checkpoint, examples: list[Example]
+    config: StepConfig, template: Template, checkpoint: Checkpoint, examples: Sequence[Example]
 ) -> Iterator[tuple[str, str]]:
+    examples = list(_few(examples))
     raw = sum(template.prompt_format == "raw" and isinstance(row.prompt, str) for row in examples)
     yield "format", "raw: prompts and answers are joined as written" if raw else "chat: through the chat template"
     if (earlier := checkpoint.manifest) and earlier.prompt_format != template.prompt_format:
@@ -40,3 +44,7 @@ def format_notes(
     for name in config.template_variables() or ():
         if name not in template.tokenizer.get_chat_template():
             yield "no effect", f"--chat_template_kwargs: the template has no variable {name}"
+
+
+def _few(examples: Sequence[Example]) -> Sequence[Example]:
+    return examples[:: len(examples) // SAMPLE + 1]

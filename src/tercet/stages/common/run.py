@@ -1,7 +1,8 @@
 """A prepared run: it prints its plan, claims its folder and starts its models."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,8 +13,10 @@ import torch
 from tercet.config.base import StepConfig
 from tercet.config.deepspeed import OWN_KEYS, read_settings
 from tercet.config.errors import NothingToDo, UsageError
+from tercet.data.cache import Lazy, chained
+from tercet.data.encoded import encode_examples, mixed
 from tercet.data.layouts import Example
-from tercet.data.splits import Selection
+from tercet.data.splits import Selection, cache_of
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder
 from tercet.models.loading import load_policy, sharding
@@ -53,25 +56,39 @@ class Run(Generic[Config]):
 
     def encode(
         self, encode: Callable[[Encoder, Example], Encoded], limit: int | None, flag: str
-    ) -> tuple[list[Encoded], list[Encoded]]:
-        """The training rows and the held-out rows. Says what the limit, which `flag` sets, has cost."""
+    ) -> tuple[Sequence[Encoded], list[Encoded]]:
+        """The training rows, which stay on the disk, and the held-out rows.
+
+        Says what the limit, which `flag` sets, has cost.
+        """
         assert limit
-        for topic, note in self.selection.notes:
+        config, selection = self.config, self.selection
+        for topic, note in selection.notes:
             say(topic, note)
         sides = []
-        for name, examples in (("training", self.selection.train), ("held-out", self.selection.held_out)):
-            encoder = Encoder(self.template, limit)
-            sides.append(encoder.encode_all(encode, examples))
-            losses = "".join(f"; {count:,} {reason}" for reason, count in encoder.counts.items() if count)
+        for name, parts in (("training", selection.train_parts), ("held-out", selection.held_out_parts)):
+            encoded = [encode_examples(part, encode, self.template, limit, cache_of(config)) for part in parts]
+            counts = sum((each.counts for each in encoded), Counter[str]())
+            losses = "".join(f"; {count:,} {reason}" for reason, count in counts.items())
+            sides.append(chained([each.rows for each in encoded]))
             if not sides[0]:
                 raise UsageError(
                     f"No training row is left at {flag} {limit}{losses}. Raise the limit, or mend the rows."
                 )
             say("rows", f"{len(sides[-1]):,} {name}, of up to {limit:,} tokens{losses}")
+            if config.data_weights and name == "training":
+                sides[0] = self._mixed([each.rows for each in encoded])
         if not sides[1]:
             flags = [name for name in asdict(self.config) if name.startswith("eval_")]
             say_idle(self.config, dict.fromkeys(flags, "there are no held-out rows, so the run does not evaluate"))
-        return sides[0], sides[1]
+        return sides[0], list(sides[1])
+
+    def _mixed(self, parts: list[Lazy[Encoded]]) -> Lazy[Encoded]:
+        names = self.config.data_path
+        weighted = mixed(parts[: len(names)], self.config.data_weights)
+        for name, before, after in zip(names, parts, weighted, strict=False):
+            say("mix", f"{name}: a pass takes {len(after):,} rows from its {len(before):,}")
+        return chained(weighted + parts[len(names) :])
 
     def length(self, rows: int, size: int) -> int:
         """The run's last step, if each step takes `size` of the rows."""
@@ -87,7 +104,7 @@ class Run(Generic[Config]):
         self._announce()
         output.check(self.config, self.start.step)
         if self.config.dry_run:
-            say("dry run", "the checks have passed, and nothing was loaded or written")
+            say("dry run", "the checks have passed, and no weights were loaded")
             raise NothingToDo
         ranks.gathered(None)  # every rank has looked at the folder before it changes
         with ranks.leaving_on_error(), explained("start-up, evaluation or saving"), ExitStack() as stack:

@@ -1,10 +1,11 @@
 """Reward functions: the user's own, and the built-in checkers."""
 
 import importlib.util
+import itertools
 import math
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,11 @@ class RewardFunction:
             scores += part
         return torch.tensor(scores, device=ranks.device())
 
-    def check_rows(self, examples: list[Example]) -> None:
+    def check_rows(self, examples: Iterable[Example]) -> None:
         """A built-in checker tries every row, so that a bad ground truth cannot stop the run midway."""
-        if self.name in BUILT_IN:
-            self.score([replace(example, chosen="") for example in examples])
+        stream = (replace(example, chosen="") for example in examples)
+        while self.name in BUILT_IN and (chunk := list(itertools.islice(stream, 10_000))):
+            self.score(chunk)
 
     def _checked(self, examples: list[Example]) -> list[float]:
         where = examples[0].place if len(examples) == 1 else f"the {len(examples)} answers from {examples[0].place} on"

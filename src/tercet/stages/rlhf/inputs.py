@@ -1,9 +1,11 @@
 """What step 3 starts from, opened and checked before any weights load."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tercet.config.errors import UsageError
 from tercet.config.rlhf import RlhfConfig
+from tercet.data.splits import cache_of
 from tercet.data.text import read_texts
 from tercet.data.tokens import Question
 from tercet.models.loading import Checkpoint, open_checkpoint
@@ -22,7 +24,7 @@ class Inputs:
     critic: Checkpoint | None
     functions: list[RewardFunction]
     judge: RewardFunction | None
-    plain_text: list[str]
+    plain_text: Sequence[str]
 
     @property
     def context(self) -> int:
@@ -41,11 +43,11 @@ class Inputs:
             roles.append(Role("reward", self.reward, prefix, False, True, config.offload_reward_model))
         return roles
 
-    def check_rows(self, questions: list[Question], held_out: list[Question]) -> None:
+    def check_rows(self, questions: Sequence[Question], held_out: Sequence[Question]) -> None:
         for function in self.functions:
-            function.check_rows([question.example for question in questions + held_out])
+            function.check_rows(question.example for side in (questions, held_out) for question in side)
         if self.judge:
-            self.judge.check_rows([question.example for question in held_out])
+            self.judge.check_rows(question.example for question in held_out)
 
 
 def open_inputs(config: RlhfConfig) -> Inputs:
@@ -58,10 +60,10 @@ def open_inputs(config: RlhfConfig) -> Inputs:
     if reward:
         label_index(reward, config.reward_label)
     critic = _open_critic(config.critic_model_name_or_path, actor, reward) if algorithm.advantage.needs_critic else None
-    plain_text = []
+    plain_text: Sequence[str] = []
     if (name := config.unsupervised_dataset_name) and config.unsup_coef:
         subset = config.unsupervised_dataset_config_name
-        plain_text = read_texts(f"{name}:{subset}" if subset else name)
+        plain_text = read_texts(f"{name}:{subset}" if subset else name, cache_of(config))
         say("text", f"{name}: {len(plain_text):,} texts for the language-model loss, at weight {config.unsup_coef:g}")
     return Inputs(actor, reward, critic, functions, judge, plain_text)
 

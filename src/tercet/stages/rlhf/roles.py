@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -77,7 +77,7 @@ def plan_roles(run: Run[RlhfConfig], inputs: Inputs, rollouts: int) -> None:
         say("warm-up", f"the critic trains alone up to rollout {warmup}")
 
 
-def start_roles(run: Run[RlhfConfig], inputs: Inputs, questions: list[Question], rollouts: int) -> Roles:
+def start_roles(run: Run[RlhfConfig], inputs: Inputs, questions: Sequence[Question], rollouts: int) -> Roles:
     config, values = run.config, run.start.values
     warmup, updates = values["critic_warmup"], config.updates_per_rollout(run.start.batch_ranks)
     actor = _start_actor(run, inputs.actor, (rollouts - warmup) * updates)
@@ -123,7 +123,7 @@ def save_roles(run: Run[RlhfConfig], roles: Roles) -> None:
         manifest.write(run.folder)
 
 
-def _plain_text(run: Run[RlhfConfig], texts: list[str]) -> Iterator[Row]:
+def _plain_text(run: Run[RlhfConfig], texts: Sequence[str]) -> Iterator[Row]:
     values, config = run.start.values, run.config
     taken = values.get("plain_text_blocks", 0)
     stream = itertools.islice(blocks(texts, run.template, config.longest_row, config.seed), taken, None)
