@@ -46,7 +46,7 @@ class StepConfig:
     preprocessing_num_workers: int | None = None
     """Processes that tokenise. Unset, one per core, up to 16."""
     tokenizer_name_or_path: str | None = None
-    """The tokenizer for a model folder that has none, as DeepSpeed-Chat's do not."""
+    """For a model folder without a tokenizer, such as DeepSpeed-Chat's. Before step 3 it also replaces a model's."""
     prompt_format: Literal["auto", "chat", "raw"] = "auto"
     """Whether rows of plain strings become chat turns or are joined as written. auto follows the earlier step."""
     system_prompt: str | None = None
@@ -185,7 +185,7 @@ class StepConfig:
     @property
     def other_inputs(self) -> list[str]:
         """Files, apart from the data and the models, on which the result depends."""
-        return []
+        return [self.tokenizer_name_or_path] if self.tokenizer_name_or_path else []
 
     @property
     def longest_row(self) -> int:

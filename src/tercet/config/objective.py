@@ -18,6 +18,10 @@ class ObjectiveConfig(StepConfig):
     """Unset, the reward model if it has the actor's vocabulary, else the actor with a zero head."""
     reward_label: str | None = None
     """The label whose logit is the score, for a classifier that has several."""
+    add_eot_token: bool = False
+    """The reward model is DeepSpeed-Chat's, and was trained with this flag: it reads <|endoftext|> as one token."""
+    num_padding_at_beginning: int | None = None
+    """As that model was trained. With 0, one whose end token is <|endoftext|> is read before that token."""
     reward_fn: tuple[str, ...] = ()
     """Reward functions: FILE.py:NAME, or the built-in `numeric` or `math_verify`."""
     reward_weights: tuple[float, ...] = ()
@@ -108,6 +112,7 @@ class ObjectiveConfig(StepConfig):
         self.require_between(self.clip_cov_low, math.inf, "clip_cov_high")
         self.require_between(0, math.inf, "missing_eos_penalty", "length_penalty", "clip_ratio_high", "kl_cov_coef")
         self.require_between(0, math.inf, "entropy_coef", "tis_imp_ratio_cap", "kl_coef", "unsup_coef")
+        self.require_between(0, math.inf, "num_padding_at_beginning")
         if self.tis_mode == "mask" and self.tis_cap and not self.tis_imp_ratio_floor < 1 < self.tis_cap:
             raise UsageError(
                 f"--tis_mode mask would zero nearly every token: its band, {self.tis_imp_ratio_floor} to "
@@ -133,7 +138,7 @@ class ObjectiveConfig(StepConfig):
     @property
     def other_inputs(self) -> list[str]:
         functions = [name.rpartition(":")[0] for name in self.reward_fn]
-        return [path for path in (*functions, self.unsupervised_dataset_name) if path]
+        return [path for path in (*super().other_inputs, *functions, self.unsupervised_dataset_name) if path]
 
     def idle_flags(self, ranks: int) -> dict[str, str]:
         idle = super().idle_flags(ranks)

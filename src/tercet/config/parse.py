@@ -11,6 +11,8 @@ from typing import Any, TypeVar, get_origin
 import tyro
 import yaml
 
+from tercet.config import deepspeed_chat
+from tercet.config.base import StepConfig
 from tercet.config.errors import UsageError
 
 Config = TypeVar("Config")
@@ -23,21 +25,31 @@ def parse(kind: type[Config], arguments: list[str], program: str, speak: bool = 
     finder = argparse.ArgumentParser(prog=program, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", action="append", default=[], type=Path, metavar="FILE.yaml")
     found, arguments = finder.parse_known_args(arguments)
-    given = [argument[2:].partition("=")[0].replace("-", "_") for argument in arguments if argument.startswith("--")]
+    given = _names(arguments)
     for name in given:
         if get_origin(types.get(name)) is tuple and given.count(name) > 1:
             raise UsageError(f"--{name} is given twice, and the second would replace the first. Write --{name} A B.")
-    leading = [flag for path in found.config for flag in _flags_from(path, types)]
+    keys = types | deepspeed_chat.flag_types(kind)
+    leading = [flag for path in found.config for flag in _flags_from(path, keys)]
+    inherited, arguments = deepspeed_chat.take_flags(kind, leading + arguments)
     config = tyro.cli(
         kind,
-        args=leading + arguments,
+        args=arguments,
         prog=program,
         description=f"{kind.__doc__} --config FILE.yaml gives the same keys as the flags; a flag beats the file.",
         use_underscores=True,
         console_outputs=speak,
     )
+    if inherited and isinstance(config, StepConfig):
+        config, notes = deepspeed_chat.apply(config, inherited, _names(arguments))
+        for topic, text in notes if speak and os.environ.get("RANK", "0") == "0" else ():
+            print(f"{topic:<10}{text}", flush=True)
     paths = {name: _expanded(getattr(config, name)) for name in types if name.endswith(PATH_FLAGS)}
     return replace(config, **paths)  # type: ignore[type-var]
+
+
+def _names(arguments: list[str]) -> list[str]:
+    return [argument[2:].partition("=")[0].replace("-", "_") for argument in arguments if argument.startswith("--")]
 
 
 def _expanded(value: Any) -> Any:

@@ -4,7 +4,7 @@ import copy
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ import transformers
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from tercet.config.errors import UsageError, first_line
+from tercet.models import deepspeed_chat
 from tercet.models.classifier import PairClassifier
 from tercet.models.linear import speed_up
 from tercet.models.packed import Policy, Scorer
@@ -26,6 +27,8 @@ from tercet.runtime.manifest import Manifest, read_manifest
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TRAINING_NOISE = re.compile(r"dropout|pdrop|layerdrop|jitter")
 NEW_PAD_TOKEN = "<|tercet_pad|>"
+# What DeepSpeed-Chat's models would have recorded: they are trained without a chat template.
+DEEPSPEED_CHAT = Manifest(step="DeepSpeed-Chat", fingerprint="", data_split=None, shares=[], prompt_format="raw")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Checkpoint:
     config: Any
     tokenizer: Any
     manifest: Manifest | None
+    tokenizer_path: str | None = None
+    """Where the tokenizer is from, if it is not the model's own."""
+    deepspeed_chat_file: str | None = None
+    """The weights of a reward model or critic in DeepSpeed-Chat's layout."""
 
     @property
     def context(self) -> int:
@@ -45,7 +52,8 @@ class Checkpoint:
 
     @property
     def has_score_head(self) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+        names = self.config.architectures or ()
+        return bool(self.deepspeed_chat_file) or any(name.endswith("ForSequenceClassification") for name in names)
 
     @cached_property
     def is_decoder_scorer(self) -> bool:
@@ -74,7 +82,8 @@ class Checkpoint:
         return other.tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
 
 
-def open_checkpoint(path: str, tokenizer_path: str | None = None) -> Checkpoint:
+def open_checkpoint(path: str, tokenizer_path: str | None = None, prefer_own: bool = False) -> Checkpoint:
+    """The tokenizer at `tokenizer_path` replaces the model's own; with `prefer_own`, only one that is unusable."""
     folder = Path(path)
     if folder.is_dir() and not (folder / "config.json").is_file():
         cure = f"Did you mean {folder / 'actor'}?" if (folder / "actor").is_dir() else "Give a finished step's output."
@@ -83,17 +92,50 @@ def open_checkpoint(path: str, tokenizer_path: str | None = None) -> Checkpoint:
         raise UsageError(f"There is no model folder {path} (the working folder is {Path.cwd()}). Check the path.")
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_path or path, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot open the model {path}: {first_line(error)}. Check the path or name.") from error
-    # Where the files are missing, transformers makes a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
-        raise UsageError(f"{path} has no tokenizer. Give a model with its tokenizer files.")
+    tokenizer = None
+    if prefer_own or not tokenizer_path:
+        with suppress(UsageError) if tokenizer_path else nullcontext():
+            tokenizer, tokenizer_path = _open_tokenizer(path, config, None), None
+    if tokenizer is None:
+        tokenizer = _open_tokenizer(path, config, tokenizer_path)
     for settings in (config, config.get_text_config()):
         for name, value in list(vars(settings).items()):
             if TRAINING_NOISE.search(name) and isinstance(value, float):
                 setattr(settings, name, 0.0)
-    return Checkpoint(path, config, tokenizer, read_manifest(path))
+    manifest, reward_file = read_manifest(path), deepspeed_chat.reward_file(path, config)
+    if reward_file:  # its pad token is the end token, and the score is read there all the same
+        config.num_labels, config.pad_token_id = 1, None
+    if reward_file or (tokenizer_path and deepspeed_chat.is_its_config(config)):
+        manifest = manifest or DEEPSPEED_CHAT
+    vars(config).pop("end_token_id", None)  # or what is exported from it would pass for DeepSpeed-Chat's
+    return Checkpoint(path, config, tokenizer, manifest, tokenizer_path, reward_file)
+
+
+def _open_tokenizer(path: str, config: Any, other_path: str | None) -> Any:
+    def unusable(cause: str) -> UsageError:
+        subject = f"--tokenizer_name_or_path {other_path} is no tokenizer for {path}"
+        return UsageError(
+            f"{subject if other_path else f'{path} has no tokenizer that can be used'}: {cause}. "
+            "Give --tokenizer_name_or_path the model that it was trained from."
+        )
+
+    # DeepSpeed-Chat notes the end token of the tokenizer that it trained with, but does not save that tokenizer.
+    has_own = not other_path and (Path(path) / "tokenizer_config.json").exists()
+    is_theirs = deepspeed_chat.is_its_config(config) and not has_own and (other_path or Path(path).is_dir())
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(other_path or path, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises no narrower class
+        raise unusable("DeepSpeed-Chat saves none" if is_theirs and not other_path else first_line(error)) from error
+    # Where the files are missing, transformers makes a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        raise unusable("it has no vocabulary")
+    if other_path and len(tokenizer) > (rows := config.get_text_config().vocab_size):
+        raise unusable(f"it has {len(tokenizer):,} tokens, and the model {rows:,}")
+    if is_theirs and config.end_token_id != tokenizer.eos_token_id:
+        raise unusable(f"its end token is number {tokenizer.eos_token_id}, and the model's {config.end_token_id}")
+    return tokenizer
 
 
 def skeleton(checkpoint: Checkpoint, is_scorer: bool) -> Any:
@@ -158,10 +200,16 @@ def give_pad_token(scorer: Scorer, tokenizer: Any, last_tokens: set[int], vocabu
 
 
 def _load(auto: Any, checkpoint: Checkpoint, config: Any, dtype: str, new_weights: set[str]) -> Any:
+    options = {"config": config, "dtype": DTYPES[dtype], "output_loading_info": True, "trust_remote_code": False}
     try:
-        model, report = auto.from_pretrained(
-            checkpoint.path, config=config, dtype=DTYPES[dtype], output_loading_info=True, trust_remote_code=False
-        )
+        if file := checkpoint.deepspeed_chat_file:
+            # Not through `key_mapping`, which transformers would undo as it saves the model.
+            kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+            weights = deepspeed_chat.classifier_weights(file, kind.base_model_prefix)
+            model, report = kind.from_pretrained(None, state_dict=weights, **options)
+            model.name_or_path = model.config.name_or_path = checkpoint.path
+        else:
+            model, report = auto.from_pretrained(checkpoint.path, **options)
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         if is_out_of_memory(error):
             raise

@@ -15,6 +15,7 @@ from tercet.models.lora import target_layers
 from tercet.models.packed import CHUNK_ELEMENTS
 from tercet.runtime import ranks
 from tercet.runtime.engine import MAX_BUCKET
+from tercet.runtime.log import say
 
 Config = TypeVar("Config", bound=StepConfig)
 
@@ -118,11 +119,7 @@ def fit_memory(config: Config, roles: list[Role], longest_row: int, count: int, 
     """Takes the fastest settings under which a row fits, and then the largest token budget that does."""
     in_file = read_settings(config.deepspeed_config).get("zero_optimization", {}).get("stage", "auto")
     prefixes = [role.prefix for role in roles if role.trained]
-    given = {p: _agreed(f"{p}zero_stage", config.optimization(p).zero_stage, in_file) for p in prefixes}
-    if config.offload and 0 in given.values():
-        raise UsageError("--offload needs ZeRO to have something to offload. Use a ZeRO stage of 1, 2 or 3.")
-    if config.dtype == "fp16" and 0 in given.values():
-        raise UsageError("At ZeRO stage 0, DeepSpeed does not apply fp16's loss scale. Use stage 1, or --dtype bf16.")
+    given = {p: _given_stage(config, p, in_file) for p in prefixes}
 
     def with_choices(stage: int, checkpointing: bool) -> Config:
         choices: dict[str, Any] = {f"{p}zero_stage": stage if given[p] == "auto" else given[p] for p in prefixes}
@@ -140,6 +137,16 @@ def fit_memory(config: Config, roles: list[Role], longest_row: int, count: int, 
     budgets = range(MAX_BUDGET[device], 0, -MIN_BUDGET)
     budget = config.max_tokens_per_micro_batch or next((n for n in budgets if fits(chosen, n)), MIN_BUDGET)
     return replace(chosen, max_tokens_per_micro_batch=budget)
+
+
+def _given_stage(config: StepConfig, prefix: str, in_file: Any) -> Any:
+    """Stage 1 only shares the optimizer's state out, so it stands in where DeepSpeed's stage 0 falls short."""
+    flag, stages = f"{prefix}zero_stage", [config.optimization(prefix).zero_stage, in_file]
+    if 0 in stages and (config.offload or config.dtype == "fp16"):
+        fault = "has nothing to offload" if config.offload else "does not apply fp16's loss scale"
+        say("flag", f"--{flag} 0: taken as 1, which computes the same, since DeepSpeed's stage 0 {fault}")
+        stages = [stage or 1 for stage in stages]
+    return _agreed(flag, *stages)
 
 
 def _trained_weights(role: Role, optimization: Optimization) -> int:

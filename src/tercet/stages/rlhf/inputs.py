@@ -12,9 +12,10 @@ from tercet.models.loading import Checkpoint, open_checkpoint
 from tercet.models.memory import Role
 from tercet.runtime import ranks
 from tercet.runtime.log import say
+from tercet.stages.common.run import say_idle
 from tercet.stages.rlhf.algorithm import resolve
 from tercet.stages.rlhf.functions import RewardFunction, load_function
-from tercet.stages.rlhf.reward_model import label_index
+from tercet.stages.rlhf.reward_model import END_MARKER, deepspeed_chat_template, label_index, reads_before_marker
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,17 @@ def open_inputs(config: RlhfConfig) -> Inputs:
     algorithm = resolve(config, ranks.count(), sampler_has_logprobs=config.rollout_backend != "deepspeed")
     functions = [load_function(name) for name in config.reward_fn]
     judge = load_function(config.eval_reward_fn) if config.eval_reward_fn else None
-    actor = open_checkpoint(config.actor_model_name_or_path)
+    actor = _open(config, config.actor_model_name_or_path)
     actor.require_language_model()
-    reward = open_checkpoint(config.reward_path) if config.reward_path else None
+    reward = _open(config, config.reward_path) if config.reward_path else None
     if reward:
         label_index(reward, config.reward_label)
-    critic = _open_critic(config.critic_model_name_or_path, actor, reward) if algorithm.advantage.needs_critic else None
+    critic = _open_critic(config, actor, reward) if algorithm.advantage.needs_critic else None
+    if borrowers := dict.fromkeys(each.path for each in (actor, reward, critic) if each and each.tokenizer_path):
+        say("tokenizer", f"{config.tokenizer_name_or_path}, for {' and '.join(borrowers)}")
+    else:
+        say_idle(config, {"tokenizer_name_or_path": "every model has a tokenizer of its own"})
+    _say_where_it_reads(config, reward)
     plain_text: Sequence[str] = []
     if (name := config.unsupervised_dataset_name) and config.unsup_coef:
         subset = config.unsupervised_dataset_config_name
@@ -68,9 +74,28 @@ def open_inputs(config: RlhfConfig) -> Inputs:
     return Inputs(actor, reward, critic, functions, judge, plain_text)
 
 
-def _open_critic(path: str | None, actor: Checkpoint, reward: Checkpoint | None) -> Checkpoint:
-    if path:
-        critic = reward if reward and path == reward.path else open_checkpoint(path)
+def _open(config: RlhfConfig, path: str) -> Checkpoint:
+    """The models may be of several families, so one that has a tokenizer keeps it."""
+    return open_checkpoint(path, config.tokenizer_name_or_path, prefer_own=True)
+
+
+def _say_where_it_reads(config: RlhfConfig, reward: Checkpoint | None) -> None:
+    if not reward or not reward.deepspeed_chat_file:
+        flags = "add_eot_token", "num_padding_at_beginning"
+        say_idle(config, dict.fromkeys(flags, "it only says how to read a reward model that DeepSpeed-Chat trained"))
+        return
+    marker = deepspeed_chat_template(reward, "raw", config.add_eot_token).encode(END_MARKER)
+    place = "just before" if reads_before_marker(reward, config) else "at the end of"
+    say("reward", f"DeepSpeed-Chat's: read {place} {END_MARKER}, which takes {len(marker)} of its tokens")
+    if reward.tokenizer.eos_token == END_MARKER:
+        say_idle(config, {"add_eot_token": "the reward model's tokenizer has that token already"})
+    else:
+        say_idle(config, {"num_padding_at_beginning": "rows are not padded, so the score is read where the text ends"})
+
+
+def _open_critic(config: RlhfConfig, actor: Checkpoint, reward: Checkpoint | None) -> Checkpoint:
+    if path := config.critic_model_name_or_path:
+        critic = reward if reward and path == reward.path else _open(config, path)
     elif reward and reward.is_decoder_scorer and reward.config.num_labels == 1 and reward.has_vocabulary_of(actor):
         critic = reward
     else:

@@ -1,5 +1,7 @@
 """A learned reward: step 2's model, or a sequence classifier from elsewhere."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +11,7 @@ from tercet.config.errors import RunError, UsageError
 from tercet.config.rlhf import RlhfConfig
 from tercet.data.layouts import Example
 from tercet.data.packing import Row
+from tercet.data.template import Template
 from tercet.data.tokens import Encoder
 from tercet.models.classifier import PairClassifier
 from tercet.models.loading import Checkpoint, load_classifier, load_scorer
@@ -20,6 +23,8 @@ from tercet.stages.common.run import Run
 
 # A spread below this share of the mean is rounding, and dividing by it would make rewards out of noise.
 MIN_RELATIVE_STD = 1e-5
+# DeepSpeed-Chat's step 2 closes every text with these characters, whatever the tokenizer's end token is.
+END_MARKER = "<|endoftext|>"
 
 
 @dataclass
@@ -83,11 +88,42 @@ def start_reward_model(run: Run[RlhfConfig], checkpoint: Checkpoint, critic: Sco
         with run.loading("reward"):
             scorer = load_scorer(checkpoint, config.dtype, label=label)
         run.freeze("reward", scorer)
-    # It reads text as it was trained to, whatever the actor's format is.
-    own_format = replace(config, prompt_format="auto", chat_template_kwargs=None)
-    template = template_of(checkpoint, own_format, run.selection.train)
-    pad_token = checkpoint.config.get_text_config().pad_token_id
-    return RewardModel(scorer, Encoder(template, checkpoint.context), run.budget, pad_token)
+    # It reads text as it was trained to, whatever the actor's format is. DeepSpeed-Chat's takes both formats.
+    if not checkpoint.deepspeed_chat_file:
+        config = replace(config, prompt_format="auto", chat_template_kwargs=None)
+    return decoder_reward_model(scorer, checkpoint, config, run.selection.train, run.budget)
+
+
+def decoder_reward_model(
+    scorer: Reader, checkpoint: Checkpoint, config: RlhfConfig, examples: Sequence[Example], budget: int
+) -> RewardModel:
+    """Settles which text the loaded model reads, and where."""
+    if checkpoint.deepspeed_chat_file:
+        prompt_format = "chat" if config.prompt_format == "chat" else "raw"
+        template = deepspeed_chat_template(checkpoint, prompt_format, config.add_eot_token)
+        pad_token = checkpoint.tokenizer.eos_token_id if reads_before_marker(checkpoint, config) else None
+    else:
+        template = template_of(checkpoint, config, examples)
+        pad_token = checkpoint.config.get_text_config().pad_token_id
+    return RewardModel(scorer, Encoder(template, checkpoint.context), budget, pad_token)
+
+
+def deepspeed_chat_template(checkpoint: Checkpoint, prompt_format: str, add_eot_token: bool = False) -> Template:
+    """The text that such a reward model was trained on: turns as Human and Assistant, and one marker at the end."""
+    tokenizer = copy.deepcopy(checkpoint.tokenizer)
+    if add_eot_token and END_MARKER not in tokenizer.get_added_vocab():
+        # The marker gets the next free id, after the pad token that DeepSpeed-Chat adds under this condition.
+        padding = ["[PAD]"] if "llama" in tokenizer.name_or_path and tokenizer.pad_token is None else []
+        tokenizer.add_tokens([*padding, END_MARKER], special_tokens=True)
+        if len(tokenizer) > checkpoint.config.get_text_config().vocab_size:
+            raise UsageError(f"{checkpoint.path} has no embedding for {END_MARKER}. Leave --add_eot_token out.")
+    tokenizer.eos_token, tokenizer.chat_template = END_MARKER, None
+    return Template(tokenizer, prompt_format, variables={"eos_token": ""})  # no marker after the earlier turns
+
+
+def reads_before_marker(checkpoint: Checkpoint, config: RlhfConfig) -> bool:
+    """DeepSpeed-Chat pads with the end token. If the marker is that token too, it counts as the first of the pads."""
+    return config.num_padding_at_beginning == 0 and checkpoint.tokenizer.eos_token == END_MARKER
 
 
 def _before_padding(row: Row, pad: int | None) -> Row:
