@@ -22,6 +22,8 @@ def _llama(vocabulary, width, inner, layers, heads, kv_heads):
 
 SHAPES = {
     "tiny": _llama(4096, 64, 128, 2, 4, 2),
+    "small": _llama(8192, 256, 768, 4, 4, 2),
+    "small-qwen": _llama(8192, 256, 768, 4, 4, 2) | {"model_type": "qwen3", "head_dim": 64},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
     "llama-3.2-1b": _llama(128256, 2048, 8192, 16, 32, 8),
     "llama-3.1-8b": _llama(128256, 4096, 14336, 32, 32, 8) | {"tie_word_embeddings": False},
@@ -42,7 +44,8 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Workload:
-    step: str
+    kind: str
+    """sft, reward, ppo, grpo, or generate for a rollout alone."""
     shape: str
     rows: int
     """In one update."""
@@ -51,14 +54,28 @@ class Workload:
     """None takes the lengths of dialogues."""
     critic_shape: str | None = None
     max_characters: int | None = None
+    samples: int = 1
+    """Of the rows, how many answer one prompt."""
+    stop_share: float = 0.0
+    """Of the vocabulary, how much ends an answer."""
+
+    @property
+    def step(self):
+        return self.kind if self.kind in ("sft", "reward") else "rlhf"
+
+    @property
+    def prompts(self):
+        return self.rows // self.samples
 
 
 WORKLOADS = {
-    "C1": Workload("rlhf", "smollm2-135m", 8, answer_tokens=32, max_characters=900),
+    "C1": Workload("ppo", "smollm2-135m", 8, answer_tokens=32, max_characters=900),
     "C2": Workload("sft", "smollm2-135m", 8, max_characters=900),
     "C3": Workload("reward", "smollm2-135m", 8, max_characters=900),
-    "W1": Workload("rlhf", "llama-3.2-1b", 64, answer_tokens=256, prompt_tokens=256),
-    "W2": Workload("rlhf", "opt-1.3b", 64, answer_tokens=256, prompt_tokens=256, critic_shape="opt-350m"),
+    "W1": Workload("ppo", "llama-3.2-1b", 64, answer_tokens=256, prompt_tokens=256),
+    "W2": Workload("ppo", "opt-1.3b", 64, answer_tokens=256, prompt_tokens=256, critic_shape="opt-350m"),
+    "W3": Workload("generate", "llama-3.2-1b", 64, answer_tokens=256, prompt_tokens=256),
+    "W4": Workload("grpo", "llama-3.2-1b", 128, answer_tokens=256, prompt_tokens=256, samples=8),
     "W5": Workload("sft", "llama-3.2-1b", 16),
     "W6": Workload("reward", "llama-3.2-1b", 16),
 }
@@ -68,16 +85,43 @@ def word(token):
     return chr(0x20000 + token) if token >= len(SPECIAL_TOKENS) else SPECIAL_TOKENS[token]
 
 
-def save_model(shape, auto, folder, dtype):
-    """With a tokenizer of one character per token, so that text and tokens convert exactly."""
+def score(prompts, answers, rows):
+    """The reward function of the workloads that have no reward model."""
+    return [ord(answer[0]) % 2 if answer else 0 for answer in answers]
+
+
+def save_model(shape, auto, folder, dtype, stop_share=0.0):
+    """With a tokenizer of one character per token, so that text and tokens convert exactly.
+
+    Returns the number of weights in its layers, and in its head.
+    """
     settings = SHAPES[shape] | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "num_labels": 1}
     config = transformers.AutoConfig.for_model(**settings)
+    torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        auto.from_config(config, dtype=dtype).save_pretrained(folder)
+        model = auto.from_config(config, dtype=dtype)
+    if stop_share:
+        model.generation_config = transformers.GenerationConfig(
+            eos_token_id=list(range(1, int(stop_share * config.vocab_size)))
+        )
+    model.save_pretrained(folder)
     core = tokenizers.Tokenizer(tokenizers.models.BPE({word(n): n for n in range(config.vocab_size)}, []))
     core.decoder = tokenizers.decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
     tokenizer.save_pretrained(folder)
+    return model.base_model.num_parameters(exclude_embeddings=True), model.get_input_embeddings().weight.numel()
+
+
+def arithmetic(workload, rows, policy, scorer):
+    """The operations that the rows' matrix products need, with a shared prompt counted once and no attention."""
+    prompts, chosen, rejected = (sum(len(row[name]) for row in rows) for name in ("prompt", "chosen", "rejected"))
+    answers = len(rows) * workload.samples * workload.answer_tokens or chosen
+    forward = 2 * (policy[0] * (prompts + answers) + policy[1] * answers)
+    if workload.kind == "reward":
+        return 6 * scorer[0] * (prompts + chosen + rejected)
+    # Training is three forward passes' worth. PPO adds generation, the reference, the critic and the reward model.
+    passes = {"generate": 1, "sft": 3, "grpo": 4, "ppo": 5}[workload.kind]
+    return passes * forward + (8 * scorer[0] * (prompts + answers) if workload.kind == "ppo" else 0)
 
 
 def make_rows(workload, count, dialogues):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.data.packing import Tokens, micro_batches, pack, row_costs
+from tercet.data.packing import MIN_SHARED, Tokens, deal, micro_batches, pack, row_costs
 from tercet.models import attention, linear, packed
 from tercet.models.loading import load_policy, open_checkpoint
 from tercet.models.probe import choose_path
@@ -42,6 +42,15 @@ def test_logprobs_and_gradients_match_the_stock_forward_pass(kind, tmp_path, mon
     monkeypatch.setitem(packed.CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
     policy = tiny.packed_policy(tiny.save_model(tmp_path, kind), temperature=0.7).train()
     assert_matches_stock(policy, tmp_path, uneven_rows())
+
+
+def test_a_groups_prompt_is_computed_once_and_changes_nothing(tmp_path):
+    prompts, answers = tiny.random_ids([30, 24]), tiny.random_ids([3, 5, 1, 4, 2, 6], seed=1)
+    rows = [(tiny.read_everywhere(np.concatenate([prompts[n % 2], answer])),) for n, answer in enumerate(answers)]
+    (order,) = deal(rows, padded=False, budget=999, ranks=1)
+    rows = [rows[index] for index in order]
+    assert len(pack(rows, CPU).tokens) == 30 + 24 + 21
+    assert_matches_stock(tiny.packed_policy(tiny.save_model(tmp_path)).train(), tmp_path, rows)
 
 
 def test_gradient_checkpointing_changes_nothing(tmp_path):
@@ -143,3 +152,16 @@ def test_micro_batches_hold_each_row_once_within_the_budget(costs, budget, ranks
     assert sorted(index for batch in batches for index in batch) == list(range(len(costs)))
     assert len(batches) % ranks == 0
     assert all(len(batch) == 1 or sum(costs[index] for index in batch) <= budget for batch in batches)
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 40)), min_size=1), st.integers(1, 300), st.integers(1, 3))
+def test_rows_that_start_alike_are_dealt_whole_and_within_the_budget(shapes, budget, ranks):
+    prompts, answers = tiny.random_ids([3, MIN_SHARED, 50]), tiny.random_ids([n for _, n in shapes], seed=1)
+    whole = [np.concatenate([prompts[prompt], answer]) for (prompt, _), answer in zip(shapes, answers, strict=True)]
+    rows = [(Tokens(ids, np.arange(len(ids))),) for ids in whole]
+    batches = deal(rows, False, budget, ranks)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
+    for indices in filter(None, batches):
+        batch = pack([rows[index] for index in indices], CPU)
+        assert batch.tokens[batch.reads].tolist() == [token for index in indices for token in whole[index]]
+        assert len(indices) == 1 or len(batch.tokens) <= budget

@@ -102,6 +102,8 @@ class StepConfig:
     """auto is bf16 on a GPU that has it, else fp32."""
     max_tokens_per_micro_batch: int | None = None
     """Tokens in one forward pass. It changes memory and speed, never the result. Unset, it fits the device."""
+    compile: Literal["auto", "true", "false"] = "auto"
+    """Whether torch.compile fuses the layers, the log-probs and sampling. auto does so on a GPU, for a long run."""
     offload: bool = False
     """Keep the optimizer's state in CPU memory, and under ZeRO-3 the weights too."""
     deepspeed_config: str | None = None

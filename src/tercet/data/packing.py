@@ -21,6 +21,11 @@ class Tokens(NamedTuple):
 Row = tuple[Tokens, ...]
 """Sequences that travel together, such as a preference pair. A start that they share is computed once."""
 
+# So is a start of this many tokens that a row shares with the one before, such as the prompt of a group.
+MIN_SHARED = 16
+# A shared token still takes memory in attention, which is about this share of a token's in all.
+SHARED_COST = 0.25
+
 
 @dataclass(frozen=True)
 class PackedBatch:
@@ -45,11 +50,12 @@ class PackedBatch:
 def pack(rows: Sequence[Row], device: torch.device) -> PackedBatch:
     tokens, positions, expand, contract, reads, labels, lengths = [], [], [], [], [], [], []
     stored = whole = 0
+    before, index = np.empty(0), np.empty(0, dtype=np.int64)
     for row in rows:
-        row_start = stored
-        for sequence, shared in zip(row, _shared_lengths(row), strict=True):
-            own = np.arange(shared, len(sequence.ids))
-            index = np.concatenate([row_start + np.arange(shared), stored + own - shared])
+        for number, sequence in enumerate(row):
+            shared = shared_length(before, sequence.ids, 0 if number else MIN_SHARED)
+            own, before = np.arange(shared, len(sequence.ids)), sequence.ids
+            index = np.concatenate([index[:shared], stored + own - shared])
             tokens.append(sequence.ids[shared:])
             positions.append(own)
             expand.append(index)
@@ -59,22 +65,21 @@ def pack(rows: Sequence[Row], device: torch.device) -> PackedBatch:
             lengths.append(len(sequence.ids))
             stored, whole = stored + len(own), whole + len(sequence.ids)
 
+    # Without waiting, so that the host packs this batch while the device is still at the last.
     def joined(parts: list[np.ndarray]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device)
+        return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device, non_blocking=True)
 
-    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    bounds = joined([np.cumsum([0, *lengths])]).int()
     sharing = (joined(expand), joined(contract)) if stored < whole else (None, None)
     return PackedBatch(joined(tokens), joined(positions), lengths, bounds, joined(reads), joined(labels), *sharing)
 
 
-def _shared_lengths(row: Row) -> list[int]:
-    """How many leading tokens each sequence takes from the row's first."""
-    lengths = [0]
-    for sequence in row[1:]:
-        length = min(len(sequence.ids), len(row[0].ids))
-        differences = np.flatnonzero(sequence.ids[:length] != row[0].ids[:length])
-        lengths.append(int(differences[0]) if len(differences) else length)
-    return lengths
+def shared_length(first: np.ndarray, second: np.ndarray, least: int = 0) -> int:
+    """Of their common start, or 0 if that is under `least`."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    length = int(differences[0]) if len(differences) else length
+    return length if length >= least else 0
 
 
 def token_count(rows: Sequence[Row]) -> int:
@@ -90,7 +95,28 @@ def row_costs(rows: Sequence[Row], padded: bool) -> list[int]:
     if padded:
         longest = max(len(sequence.ids) for row in rows for sequence in row)
         return [longest * len(row) for row in rows]
-    return [token_count([row]) - sum(_shared_lengths(row)) for row in rows]
+    shared = (sum(shared_length(a.ids, b.ids) for a, b in itertools.pairwise(row)) for row in rows)
+    return [token_count([row]) - count for row, count in zip(rows, shared, strict=True)]
+
+
+def deal(rows: Sequence[Row], padded: bool, budget: int, ranks: int) -> list[list[int]]:
+    """Micro-batches in which rows that start alike follow one another."""
+    costs = row_costs(rows, padded)
+    order = sorted(range(len(rows)), key=lambda index: rows[index][0].ids.astype(np.int32).tobytes())
+    # Larger bundles could not be dealt out evenly.
+    most = 0 if padded else min(budget, sum(costs) * (1 if ranks == 1 else SHARED_COST / ranks))
+    bundles: list[list[int]] = []
+    loads: list[int] = []
+    for index in order:
+        shared = shared_length(rows[bundles[-1][-1]][-1].ids, rows[index][0].ids, MIN_SHARED) if bundles else 0
+        cost = costs[index] - int(shared * (1 - SHARED_COST))
+        if shared > SHARED_COST * costs[index] and loads[-1] + cost <= most:
+            bundles[-1].append(index)
+            loads[-1] += cost
+        else:
+            bundles.append([index])
+            loads.append(costs[index])
+    return [[index for number in batch for index in bundles[number]] for batch in micro_batches(loads, budget, ranks)]
 
 
 def micro_batches(costs: Sequence[int], budget: int, ranks: int) -> list[list[int]]:

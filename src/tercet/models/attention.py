@@ -74,6 +74,7 @@ class Options:
     sinks: torch.Tensor | None
 
 
+@torch.compiler.disable  # its loops over sequences would make a new graph for each batch
 def attention(
     module: Any,
     query: torch.Tensor,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import deepspeed
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from tercet.config.base import Optimization
 from tercet.data.packing import PackedBatch
 from tercet.models import attention
+from tercet.models.compiling import compile_layers, compiled
 from tercet.models.linear import linear
 from tercet.models.lora import adapter_off, add_lora
 from tercet.runtime import shards
@@ -30,7 +32,7 @@ class PackedModel(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.packed = False
+        self.packed = self.is_compiled = False
         self.text_config = model.config.get_text_config()
         # Torch's fused attention has no soft cap, and transformers then leaves the cap out in silence.
         softcaps = getattr(self.text_config, "attn_logit_softcapping", None)
@@ -74,6 +76,14 @@ class PackedModel(torch.nn.Module):
     def set_packed(self, packed: bool) -> None:
         self.packed = packed
         self.model.set_attn_implementation(attention.NAME if packed else self.stock_attention)
+
+    def enable_compiling(self) -> None:
+        self.is_compiled = True
+        compile_layers(self.model)
+
+    def fused(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """Compiled, if the layers are."""
+        return compiled(function) if self.is_compiled else function
 
     def enable_checkpointing(self) -> None:
         # Transformers 5.17 has only the second name, and later releases warn about it.
@@ -147,20 +157,22 @@ class Policy(PackedModel):
         temperature: float | None = None,
     ) -> torch.Tensor:
         """[reads]; with the entropy, [reads, 2]."""
-
-        def read(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-            logprobs = self.distribution(hidden, temperature)
-            chosen = logprobs.gather(1, labels[:, None])[:, 0]
-            if not entropy:
-                return chosen
-            logprobs = logprobs if entropy == "trained" else logprobs.detach()
-            return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)], 1)
-
         hidden = run_padded(self.model, batch, "logits") if self.stock_head else self.hidden(batch)
         size = max(1, CHUNK_ELEMENTS[hidden.device.type] // self.text_config.vocab_size)
         chunks = zip(hidden.split(size), batch.labels.split(size), strict=True)
         # The backward pass recomputes each chunk's logits, so nothing of size tokens x vocabulary is kept.
-        return torch.cat([checkpoint(read, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
+        read = partial(checkpoint, self.fused(Policy._read), self, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([read(*chunk, entropy, temperature) for chunk in chunks])
+
+    def _read(
+        self, hidden: torch.Tensor, labels: torch.Tensor, entropy: str | None, temperature: float | None
+    ) -> torch.Tensor:
+        logprobs = self.distribution(hidden, temperature)
+        chosen = logprobs.gather(1, labels[:, None])[:, 0]
+        if not entropy:
+            return chosen
+        logprobs = logprobs if entropy == "trained" else logprobs.detach()
+        return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)], 1)
 
 
 class Scorer(PackedModel):

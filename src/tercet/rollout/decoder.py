@@ -95,6 +95,8 @@ class Decoder:
 
     def _capture(self) -> None:
         """A real step warms the kernels up, and shows whether the model waits for the host, as no graph can."""
+        if self.policy.is_compiled:  # tuning new kernels waits for the host too, but only once
+            self._step(self.cache.slots, self.cache.capacity)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -119,11 +121,10 @@ class Decoder:
 
     def _write(self, slots: slice, hidden: torch.Tensor) -> None:
         """Adds a token to each slot that is still writing."""
-        logprobs = self.policy.distribution(hidden)
         lengths, writing = self.lengths[slots], self.writing[slots]
-        tokens = sample(logprobs, self.keys[slots] + lengths, self.sampling)[:, None]
+        tokens, logprobs = self.policy.fused(_draw)(self.policy, hidden, self.keys[slots] + lengths, self.sampling)
         self.tokens[slots].scatter_(1, lengths[:, None], tokens)
-        self.logprobs[slots].scatter_(1, lengths[:, None], logprobs.gather(1, tokens))
+        self.logprobs[slots].scatter_(1, lengths[:, None], logprobs)
         self.last[slots].copy_(tokens[:, 0])
         self.positions[slots].add_(writing)
         lengths.add_(writing)
@@ -148,6 +149,13 @@ class Decoder:
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.long, device=self.device)
+
+
+def _draw(policy: Policy, hidden: torch.Tensor, keys: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, ...]:
+    """A token and its log-prob, each [rows, 1]."""
+    logprobs = policy.distribution(hidden)
+    tokens = sample(logprobs, keys, sampling)[:, None]
+    return tokens, logprobs.gather(1, tokens)
 
 
 def _read_at_end(prompt: np.ndarray) -> Tokens:

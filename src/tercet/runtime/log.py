@@ -84,8 +84,7 @@ class RunLog(ExitStack):
         if not ranks.is_main():
             return
         values = {name: float(value) for name, value in metrics.items()}
-        if ranks.device().type == "cuda":
-            values["perf/peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        values["perf/peak_memory_gib"] = ranks.peak_memory() / 2**30
         self._append("metrics.jsonl", [{"step": step, **values}])
         for writer, (name, value) in itertools.product(self.writers, values.items()):
             writer.add_scalar(name, value, step)

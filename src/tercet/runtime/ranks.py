@@ -119,6 +119,13 @@ def free_memory() -> int:
     return psutil.virtual_memory().available // _count_on_node()
 
 
+def peak_memory() -> int:
+    """The most bytes that this rank has held on its device."""
+    if device().type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def _count_on_node() -> int:
     # torchrun sets the first name, DeepSpeed's launcher the second.
     return int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1)))

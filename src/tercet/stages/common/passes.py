@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tercet.config.errors import RunError
-from tercet.data.packing import PackedBatch, Row, micro_batches, pack, read_count, row_costs
+from tercet.data.packing import PackedBatch, Row, deal, pack, read_count
 from tercet.models.packed import Reader
 from tercet.runtime import ranks
 
@@ -31,8 +31,10 @@ def infer(model: Reader, rows: Sequence[Row], budget: int) -> torch.Tensor:
             if model.is_sharded:  # the other ranks need this one's slices of the weights
                 model(pack(rows[:1], outputs.device))
             continue
-        places = torch.cat([torch.arange(starts[index], starts[index + 1]) for index in indices]).to(outputs.device)
-        outputs[places] = model(pack([rows[index] for index in indices], outputs.device))
+        places = torch.cat([torch.arange(starts[index], starts[index + 1]) for index in indices])
+        outputs[places.to(outputs.device, non_blocking=True)] = model(
+            pack([rows[index] for index in indices], outputs.device)
+        )
     return ranks.total(outputs)
 
 
@@ -67,5 +69,5 @@ def update(engine: Any, terms: Sequence[tuple[Sequence[Row], Objective]], budget
 
 
 def _my_micro_batches(model: Reader, rows: Sequence[Row], budget: int) -> list[list[int]]:
-    everyone = micro_batches(row_costs(rows, padded=not model.packed), budget, ranks.count())
+    everyone = deal(rows, not model.packed, budget, ranks.count())
     return everyone[ranks.rank() :: ranks.count()]

@@ -21,7 +21,7 @@ from tercet.stages.common.run import Config, Run, say_idle
 # Flags for memory and logging. The inputs count by their contents, and not by their names.
 INCIDENTAL = re.compile(
     r"output_dir|_path$|^save_|^eval_|tensorboard|dry_run|resume_with_changes"
-    r"|micro_batch|checkpointing|zero_stage|offload|deepspeed_config|^dtype|rollout_backend|num_workers"
+    r"|micro_batch|checkpointing|zero_stage|offload|deepspeed_config|^dtype|rollout_backend|num_workers|^compile"
 )
 MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 LENGTH_AND_BATCH = re.compile(r"max_steps|num_train_epochs|batch_size|generation_batches|accumulation")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Generic, TypeVar
 
 import torch
@@ -16,9 +17,11 @@ from tercet.config.errors import NothingToDo, UsageError
 from tercet.data.cache import Lazy, chained
 from tercet.data.encoded import encode_examples, mixed
 from tercet.data.layouts import Example
+from tercet.data.packing import token_count
 from tercet.data.splits import Selection, cache_of
 from tercet.data.template import Template
-from tercet.data.tokens import Encoder
+from tercet.data.tokens import Encoder, Question
+from tercet.models.compiling import wants_compiling
 from tercet.models.loading import load_policy, sharding
 from tercet.models.memory import USABLE_SHARE, Estimate, Role, can_gather, estimate, peak
 from tercet.models.packed import PackedModel, Policy, Reader, Unadapted
@@ -34,7 +37,7 @@ Config = TypeVar("Config", bound=StepConfig)
 Encoded = TypeVar("Encoded")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run(Generic[Config]):
     config: Config
     """With the `auto` choices made."""
@@ -44,6 +47,10 @@ class Run(Generic[Config]):
     manifest: Manifest
     start: Saved
     """Where this try begins: at step 0, or at a checkpoint."""
+    row_tokens: float = 0.0
+    """A training row's mean length, once the rows are encoded."""
+    planned_work: float = 0.0
+    """Weights times the tokens that a rank will train on, once the run has started."""
 
     @property
     def folder(self) -> Path:
@@ -78,6 +85,10 @@ class Run(Generic[Config]):
             say("rows", f"{len(sides[-1]):,} {name}, of up to {limit:,} tokens{losses}")
             if config.data_weights and name == "training":
                 sides[0] = self._mixed([each.rows for each in encoded])
+        self.row_tokens = fmean(
+            len(r.tokens) if isinstance(r, Question) else token_count([r])
+            for r in sides[0][:: len(sides[0]) // 100 + 1]
+        )
         if not sides[1]:
             flags = [name for name in asdict(self.config) if name.startswith("eval_")]
             say_idle(self.config, dict.fromkeys(flags, "there are no held-out rows, so the run does not evaluate"))
@@ -102,6 +113,10 @@ class Run(Generic[Config]):
     def started(self, steps: int) -> Iterator[RunLog]:
         """Ends the plan, holds the output folder, and opens the log. Weights are loaded after this."""
         self._announce()
+        # An answer is taken to be half as long as its limit.
+        tokens = self.row_tokens + (getattr(self.config, "max_answer_seq_len", None) or 0) / 2
+        weights = sum(role.skeleton.num_parameters() for role in self.roles.values() if role.trained)
+        self.planned_work = weights * steps * self.start.global_batch[0] * tokens / ranks.count()
         output.check(self.config, self.start.step)
         if self.config.dry_run:
             say("dry run", "the checks have passed, and no weights were loaded")
@@ -128,14 +143,14 @@ class Run(Generic[Config]):
             model.enable_checkpointing()
         engine = start_engine(kind, model, self._settings(name), config, optimization, updates)
         engine.train()  # dropout is off in the config, and `eval` would turn gradient checkpointing off
-        _probe(name, model, f"learning rate {optimization.learning_rate:g}")
+        self._choose_path(name, model, f"learning rate {optimization.learning_rate:g}")
         return engine
 
     def freeze(self, name: str, model: PackedModel) -> None:
         model.requires_grad_(False).eval()
         if self.roles[name].stage(self.config) == 3:
             shard_frozen(model, self._settings(name))
-        _probe(name, model, "frozen")
+        self._choose_path(name, model, "frozen")
 
     def reference(self, policy: Policy) -> Reader:
         """The policy as it started."""
@@ -149,6 +164,18 @@ class Run(Generic[Config]):
 
     def can_gather(self, name: str) -> bool:
         return can_gather(self.roles[name], self.config, self._estimates(), ranks.smallest(ranks.total_memory()))
+
+    def _choose_path(self, name: str, model: PackedModel, role: str) -> None:
+        reason = choose_path(model)
+        path = f"stock padded attention, since {reason}" if reason else "packed"
+        if wants_compiling(self.config, ranks.device().type, self.planned_work):
+            if reason or model.is_sharded:
+                path += ", not compiled" + " under ZeRO 3" * model.is_sharded
+            else:
+                model.enable_compiling()
+                path += ", compiled"
+        size = sum(shards.shape(parameter).numel() for parameter in model.parameters())
+        say(name, f"{model.model.name_or_path}: {size / 1e6:,.1f}M parameters, {role}, {path}")
 
     def _estimates(self) -> list[Estimate]:
         tokens, device = max(self.budget, self.config.longest_row), ranks.device().type
@@ -184,10 +211,3 @@ def say_idle(config: StepConfig, reasons: dict[str, str]) -> None:
     """Names those of the flags that were given."""
     for flag in filter(config.is_set, reasons):
         say("no effect", f"--{flag}: {reasons[flag]}")
-
-
-def _probe(name: str, model: PackedModel, role: str) -> None:
-    reason = choose_path(model)
-    path = f"stock padded attention, since {reason}" if reason else "packed"
-    size = sum(shards.shape(parameter).numel() for parameter in model.parameters())
-    say(name, f"{model.model.name_or_path}: {size / 1e6:,.1f}M parameters, {role}, {path}")

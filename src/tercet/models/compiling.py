@@ -1,0 +1,34 @@
+"""torch.compile, a layer at a time: all layers share one graph, and it takes any number of tokens."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tercet.config.base import StepConfig
+
+# Trained weights times tokens per rank. It is about five minutes of an H100, of which compiling saves about a fifth.
+WORK_THAT_REPAYS = 2e16
+# Each model, with and without a gradient and an adapter, needs its own graphs of the same code. Torch's limit is 8.
+MAX_GRAPHS = 64
+
+
+def wants_compiling(config: StepConfig, device: str, work: float) -> bool:
+    return config.compile == "true" or (config.compile == "auto" and device == "cuda" and work >= WORK_THAT_REPAYS)
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    settings = torch._dynamo.config
+    settings.recompile_limit, settings.specialize_float = MAX_GRAPHS, True
+    settings.suppress_errors = True  # where Triton or a C compiler is missing, torch warns and runs the plain code
+    return torch.compile(function, dynamic=True)
+
+
+def compile_layers(model: torch.nn.Module) -> None:
+    """The hooks, of gradient checkpointing and of DeepSpeed, stay outside the graph."""
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.forward = functools.partial(compiled(type(layer).forward), layer)
