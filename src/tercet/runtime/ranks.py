@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import platform
+import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
