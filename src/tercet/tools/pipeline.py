@@ -49,9 +49,7 @@ def _check(config: PipelineConfig, count: int) -> None:
     with tempfile.TemporaryFile("w+") as plans:
         arguments = [word for word in config.arguments if word not in ("--dry_run", "--dry-run")]
         status = launch(["pipeline", *arguments, "--dry_run"], count, None if config.dry_run else plans)
+        if status:  # the checks have said why
+            raise SystemExit(status)
         plans.seek(0)
-        for line in plans:
-            if line.startswith(EARLY):
-                print(line, end="")
-    if status:  # the checks have said why
-        raise SystemExit(status)
+        print("".join(line for line in plans if line.startswith(EARLY)), end="")
