@@ -13,7 +13,7 @@ from tyro.conf import Positional, Suppress
 from tercet.cli import COMMANDS
 from tercet.config.base import StepConfig
 from tercet.config.supervised import SupervisedConfig
-from tercet.config.tools import GenerationConfig, ToolConfig
+from tercet.config.tools import GenerationConfig, ScoringConfig, ToolConfig
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
 OPENING = """\
@@ -28,6 +28,7 @@ SHARED = {
     SupervisedConfig: "Steps 1 and 2 and DPO",
     ToolConfig: "Every tool that loads a model",
     GenerationConfig: "Tools that generate",
+    ScoringConfig: "Tools that score",
 }
 VALUES = {bool: "switch", int: "integer", float: "number", str: "text"}
 

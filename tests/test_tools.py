@@ -7,6 +7,7 @@ import shutil
 import sys
 
 import pytest
+import test_deepspeed_chat as theirs
 import tiny
 import torch
 import transformers
@@ -133,7 +134,8 @@ def test_score_gives_step_2s_figures_on_the_held_out_rows(world, tool):
     margins = [row["chosen"] - row["rejected"] for row in map(json.loads, result.out.splitlines())]
     logged = tiny.read_rows(world.reward / "metrics.jsonl")[-1]
     assert sum(margins) / len(margins) == pytest.approx(logged["eval/margin"], abs=1e-4)
-    assert f"accuracy  {logged['eval/accuracy']:.1%} (" in result.err
+    low, high = logged["eval/accuracy_low"], logged["eval/accuracy_high"]
+    assert f"accuracy  {logged['eval/accuracy']:.1%} ({low:.1%} to {high:.1%})" in result.err
 
 
 def test_score_gives_step_3s_scores_and_keeps_every_row(world, rlhf, tool, tmp_path):
@@ -160,6 +162,21 @@ def test_score_takes_models_that_are_not_packed(kind, tool, tmp_path):
     expected = model(**tokenizer(*texts, return_tensors="pt")).logits.item()
     out = tool("score", model_name_or_path=tmp_path, data_path=data).out
     assert json.loads(out)["chosen"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_tools_take_deepspeed_chats_folders(tool, seen, tmp_path):
+    theirs.save_tokenizer(tmp_path / "tokenizer", chat_template=theirs.OTHER_TEMPLATE)
+    theirs.save_as_theirs(tmp_path / "actor", "opt")
+    score_of = theirs.save_as_theirs(tmp_path / "reward", "opt", "rwtransformer")
+    data, borrowed = theirs.write_pairs(tmp_path / "pairs.jsonl", 1), {"tokenizer_name_or_path": tmp_path / "tokenizer"}
+    (row,), out = (
+        tiny.read_rows(data),
+        tool("score", model_name_or_path=tmp_path / "reward", data_path=data, **borrowed).out,
+    )
+    tokens = tiny.make_tokenizer().encode(row["prompt"] + row["chosen"] + theirs.MARKER)
+    assert json.loads(out)["chosen"] == pytest.approx(score_of(tokens), abs=1e-4)
+    tool("chat", "Hi\n", model_name_or_path=tmp_path / "actor", max_answer_seq_len=2, **borrowed)
+    assert seen == ["\n\nHuman: Hi\n\nAssistant:"]
 
 
 def test_score_refuses_what_it_cannot_score(world, refusal):

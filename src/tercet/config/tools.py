@@ -9,6 +9,8 @@ from tercet.config.rlhf import RlhfConfig
 
 @dataclass(frozen=True, kw_only=True)
 class ToolConfig:
+    tokenizer_name_or_path: str | None = None
+    """For a model folder without a tokenizer, such as DeepSpeed-Chat's."""
     prompt_format: Literal["auto", "chat", "raw"] = "auto"
     """Whether plain text becomes chat turns or is read as written. auto follows the model's tercet.json."""
     system_prompt: str | None = None
@@ -49,6 +51,20 @@ class GenerationConfig(ToolConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoringConfig(ToolConfig):
+    data_columns: tuple[str, ...] = ()
+    """Your names for the columns, such as prompt=Title chosen=Body."""
+    data_output_path: str | None = None
+    """Where the rows are cached. Unset, in the Hugging Face cache."""
+    reward_label: str | None = None
+    """The label whose logit is the score, for a classifier that has several."""
+    add_eot_token: bool = False
+    """As in step 3, for a reward model that DeepSpeed-Chat trained."""
+    num_padding_at_beginning: int | None = None
+    """As in step 3, for a reward model that DeepSpeed-Chat trained."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChatConfig(GenerationConfig):
     """Talk to a language model, one turn per line of input."""
 
@@ -64,25 +80,19 @@ class ChatConfig(GenerationConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreConfig(ToolConfig):
+class ScoreConfig(ScoringConfig):
     """Score a file's answers with a reward model: a line of JSON per row, and the accuracy on pairs."""
 
     model_name_or_path: str
     """Step 2's output, or any sequence classifier."""
-    reward_label: str | None = None
-    """The label whose logit is the score, for a classifier that has several."""
     data_path: tuple[str, ...]
     """Files, folders or hub names, whose rows have an answer or a pair of them."""
-    data_columns: tuple[str, ...] = ()
-    """Your names for the columns, such as prompt=Title chosen=Body."""
-    data_output_path: str | None = None
-    """Where the rows are cached. Unset, in the Hugging Face cache."""
     held_out: bool = False
     """Score only the rows that the steps hold out of these sources."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareConfig(GenerationConfig):
+class CompareConfig(ScoringConfig, GenerationConfig):
     """Compare language models on held-out prompts: win rate, also at matched length, KL, and their answers."""
 
     model_name_or_path: tuple[str, ...]
@@ -91,16 +101,10 @@ class CompareConfig(GenerationConfig):
     """The training data. Only the prompts that the steps hold out of it are asked."""
     eval_data_path: tuple[str, ...] = ()
     """Held-out data, used whole, in place of --data_path."""
-    data_columns: tuple[str, ...] = ()
-    """Your names for the columns, such as prompt=Title chosen=Body."""
-    data_output_path: str | None = None
-    """Where the rows are cached. Unset, in the Hugging Face cache."""
     max_prompts: int = 512
     """Ask at most this many different prompts, spread evenly over the held-out ones."""
     reward_model_name_or_path: str | None = None
     """A judge: step 2's output, or any sequence classifier. Each judge gives a verdict of its own."""
-    reward_label: str | None = None
-    """The label whose logit is the score, for a classifier that has several."""
     reward_fn: tuple[str, ...] = ()
     """Judges that are functions: FILE.py:NAME, or the built-in `numeric` or `math_verify`."""
     eval_reward_fn: str | None = None
@@ -121,8 +125,6 @@ class CompareConfig(GenerationConfig):
             )
         if not self.reward_model_name_or_path and not self.functions:
             raise UsageError("A comparison needs a judge. Give --reward_model_name_or_path or --reward_fn.")
-        if self.reward_label and not self.reward_model_name_or_path:
-            raise UsageError("--reward_label needs a reward model. Give --reward_model_name_or_path, or leave it out.")
         if self.max_prompts < 1 or self.shown_prompts < 0:
             raise UsageError("Give a --max_prompts of at least 1, and a --shown_prompts of at least 0.")
 

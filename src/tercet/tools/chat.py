@@ -12,25 +12,25 @@ from tercet.config.errors import UsageError
 from tercet.config.tools import ChatConfig
 from tercet.data.layouts import Example
 from tercet.data.tokens import Dropped, Encoder, Question
-from tercet.models.loading import open_checkpoint
 from tercet.rollout.engine import Frozen
 from tercet.runtime.failures import explained
 from tercet.runtime.text import printable
 from tercet.stages.common.formats import format_notes, template_of
 from tercet.stages.rlhf.actor import Actor
-from tercet.tools.models import frozen_actor, start
+from tercet.tools.models import frozen_actor, idle_notes, open_model, start
 
 Exchange = tuple[str, str]
 """What the user said, and what the model answered."""
 
 
 def run(config: ChatConfig) -> None:
-    checkpoint = open_checkpoint(config.model_name_or_path)
+    checkpoint = open_model(config.model_name_or_path, config)
     checkpoint.require_language_model()
     step = start(config).fitted_to(checkpoint.context)
     template = template_of(checkpoint, step, [])
     raw_turn = config.raw_turn if template.prompt_format == "raw" else None
-    for topic, text in format_notes(step, template, checkpoint, [_example([], "", raw_turn)]):
+    notes = format_notes(step, template, checkpoint, [_example([], "", raw_turn)])
+    for topic, text in (*notes, *idle_notes(step, [checkpoint], None)):
         _note(f"{topic}: {text}")
     if not raw_turn and config.raw_turn != ChatConfig.raw_turn:
         _note("no effect: --raw_turn: the format is chat")

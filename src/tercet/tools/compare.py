@@ -13,7 +13,7 @@ from tercet.config.tools import CompareConfig
 from tercet.data.layouts import Example
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder, Question
-from tercet.models.loading import Checkpoint, open_checkpoint
+from tercet.models.loading import Checkpoint
 from tercet.rollout.engine import Frozen, with_answer
 from tercet.runtime import ranks
 from tercet.runtime.failures import explained
@@ -25,7 +25,7 @@ from tercet.stages.rlhf.reward_model import RewardModel, label_index
 from tercet.stages.rlhf.roles import Stream
 from tercet.tools.comparison import Answer, show, summary
 from tercet.tools.held_out import rows_to_judge
-from tercet.tools.models import frozen_actor, frozen_reward_model, start
+from tercet.tools.models import frozen_actor, frozen_reward_model, idle_notes, open_model, start
 
 FILE_NAME = "comparison.json"
 
@@ -68,11 +68,13 @@ def run(config: CompareConfig) -> None:
 def plan(config: CompareConfig) -> Plan:
     step = replace(start(config), data_path=config.eval_data_path or config.data_path)
     functions = [load_function(name) for name in config.functions]
-    checkpoints = [open_checkpoint(path) for path in config.model_name_or_path]
+    checkpoints = [open_model(path, config) for path in config.model_name_or_path]
     for checkpoint in checkpoints:
         checkpoint.require_language_model()
-    if reward := open_checkpoint(config.reward_model_name_or_path) if config.reward_model_name_or_path else None:
+    if reward := open_model(config.reward_model_name_or_path, config) if config.reward_model_name_or_path else None:
         label_index(reward, config.reward_label)
+    for note in idle_notes(step, checkpoints, reward):
+        say(*note)
     step = step.fitted_to(min(checkpoint.context for checkpoint in checkpoints))
     rows, warnings = rows_to_judge(step, checkpoints, whole=bool(config.eval_data_path))
     for warning in warnings:
@@ -111,7 +113,8 @@ def _compare(plan: Plan) -> dict[str, Any]:
         judges: dict[str, RewardModel | RewardFunction] = {}
         if plan.reward:  # it reads text as it was trained to, whatever the models' format is
             own_format = replace(plan.step, prompt_format="auto", chat_template_kwargs=None)
-            judges[plan.reward.path] = frozen_reward_model(plan.reward, own_format, rollouts[0].examples)
+            step = plan.step if plan.reward.deepspeed_chat_file else own_format
+            judges[plan.reward.path] = frozen_reward_model(plan.reward, step, rollouts[0].examples)
         judges |= {function.name: function for function in plan.functions}
         answers = [_judged(rollout, kl, judges) for rollout, kl in zip(rollouts, kls, strict=True)]
     prompts = [example.last_question for example in rollouts[0].examples]

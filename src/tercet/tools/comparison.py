@@ -9,11 +9,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from tercet.algorithms.preference import MATCHED_LENGTH
 from tercet.runtime.intervals import share_interval
 from tercet.runtime.text import printable
 
-# Two answers match in length if the shorter has at least this share of the longer's characters.
-MATCHED_LENGTH = 0.8
 SHOWN_CHARACTERS = 400
 
 
@@ -55,20 +54,21 @@ def _wins(own: list[Answer], baseline: list[Answer], judge: str) -> dict[str, An
     for ours, theirs in zip(own, baseline, strict=True):
         scores = ours.scores[judge], theirs.scores[judge]
         outcomes.append(0.5 if ours.text == theirs.text or scores[0] == scores[1] else float(scores[0] > scores[1]))
+        # In characters, since the two models' tokens may differ.
         shorter, longer = sorted((len(ours.text), len(theirs.text)))
-        if shorter >= MATCHED_LENGTH * longer:
+        if longer - shorter <= MATCHED_LENGTH * longer:
             matched.append(outcomes[-1])
     return {
-        "win_rate": rate_of(outcomes),
+        "win_rate": rate_of(statistics.fmean(outcomes), len(outcomes)),
         "ties": outcomes.count(0.5),
-        "matched_win_rate": rate_of(matched) if matched else None,
+        "matched_win_rate": rate_of(statistics.fmean(matched), len(matched)) if matched else None,
         "matched_prompts": len(matched),
     }
 
 
-def rate_of(outcomes: list[float]) -> dict[str, float]:
-    share = statistics.fmean(outcomes)
-    return dict(zip(("share", "low", "high"), (share, *share_interval(share, len(outcomes))), strict=True))
+def rate_of(share: float, count: int) -> dict[str, float]:
+    low, high = share_interval(share, count)
+    return {"share": share, "low": low, "high": high}
 
 
 def rate_text(rate: dict[str, float]) -> str:

@@ -1,23 +1,21 @@
 """Trained models, loaded whole and frozen for the tools that use them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tercet.config.rlhf import RlhfConfig
 from tercet.config.tools import ToolConfig
 from tercet.data.layouts import Example
 from tercet.data.template import Template
-from tercet.data.tokens import Encoder
 from tercet.models.export import stop_tokens
-from tercet.models.loading import Checkpoint, load_classifier, load_policy, load_scorer
+from tercet.models.loading import Checkpoint, load_classifier, load_policy, load_scorer, open_checkpoint
 from tercet.models.memory import MAX_BUDGET, choose_dtype
 from tercet.models.probe import choose_path
 from tercet.rollout.engine import Frozen
 from tercet.rollout.sampling import Sampling
 from tercet.runtime import ranks
-from tercet.stages.common.formats import template_of
 from tercet.stages.rlhf.actor import Actor
-from tercet.stages.rlhf.reward_model import RewardModel, label_index
+from tercet.stages.rlhf.reward_model import RewardModel, decoder_reward_model, label_index
 
 
 def start(config: ToolConfig) -> RlhfConfig:
@@ -26,6 +24,25 @@ def start(config: ToolConfig) -> RlhfConfig:
     step = config.as_step()
     budget = step.max_tokens_per_micro_batch or MAX_BUDGET[ranks.device().type]
     return replace(step, dtype=choose_dtype(step, None), max_tokens_per_micro_batch=budget)  # type: ignore[arg-type]
+
+
+def open_model(path: str, config: ToolConfig) -> Checkpoint:
+    return open_checkpoint(path, config.tokenizer_name_or_path, prefer_own=True)
+
+
+def idle_notes(step: RlhfConfig, models: list[Checkpoint], reward: Checkpoint | None) -> Iterator[tuple[str, str]]:
+    """A line on each flag that was given and that these models have no use for."""
+    idle = {}
+    if not any(model and model.tokenizer_path for model in (*models, reward)):
+        idle["tokenizer_name_or_path"] = "every model has a tokenizer of its own"
+    if not reward:
+        idle["reward_label"] = "there is no reward model"
+    if not reward or not reward.deepspeed_chat_file:
+        idle |= dict.fromkeys(("add_eot_token", "num_padding_at_beginning"), "no reward model is DeepSpeed-Chat's")
+    if not models and reward and not reward.is_decoder_scorer:
+        reason = "this classifier reads the last user turn and the answer as a text pair"
+        idle |= dict.fromkeys(("prompt_format", "system_prompt", "chat_template_kwargs"), reason)
+    return (("no effect", f"--{flag}: {idle[flag]}") for flag in filter(step.is_set, idle))
 
 
 def frozen_actor(checkpoint: Checkpoint, template: Template, step: RlhfConfig) -> Actor[Frozen]:
@@ -46,5 +63,4 @@ def frozen_reward_model(checkpoint: Checkpoint, step: RlhfConfig, examples: Sequ
         return RewardModel(load_classifier(checkpoint, step.dtype, label), None, budget)
     scorer = load_scorer(checkpoint, step.dtype, label=label).requires_grad_(False).eval()
     choose_path(scorer)
-    encoder = Encoder(template_of(checkpoint, step, list(examples)), checkpoint.context)
-    return RewardModel(scorer, encoder, budget, checkpoint.config.get_text_config().pad_token_id)
+    return decoder_reward_model(scorer, checkpoint, step, examples, budget)

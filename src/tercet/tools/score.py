@@ -6,17 +6,19 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
+from tercet.algorithms.preference import pair_checks
 from tercet.config.errors import UsageError
 from tercet.config.tools import ScoreConfig
 from tercet.data.layouts import Example
-from tercet.models.loading import open_checkpoint
 from tercet.runtime import ranks
 from tercet.runtime.failures import explained
 from tercet.stages.common.formats import format_notes
 from tercet.stages.rlhf.reward_model import RewardModel, label_index
 from tercet.tools.comparison import rate_of, rate_text
 from tercet.tools.held_out import rows_to_judge
-from tercet.tools.models import frozen_reward_model, start
+from tercet.tools.models import frozen_reward_model, idle_notes, open_model, start
 
 # Rows that are scored before their lines are printed.
 CHUNK = 128
@@ -24,7 +26,7 @@ SIDES = ("chosen", "rejected")
 
 
 def run(config: ScoreConfig) -> None:
-    checkpoint = open_checkpoint(config.model_name_or_path)
+    checkpoint = open_model(config.model_name_or_path, config)
     label_index(checkpoint, config.reward_label)
     step = start(config)
     rows, warnings = rows_to_judge(step, [checkpoint], whole=not config.held_out)
@@ -33,12 +35,9 @@ def run(config: ScoreConfig) -> None:
     for warning in warnings:
         _note("warning", f"{warning}; --held_out scores the others")
     model = frozen_reward_model(checkpoint, step, rows)
-    if model.encoder:
-        for topic, text in format_notes(step, model.encoder.template, checkpoint, list(rows)):
-            _note(topic, text)
-    else:
-        for flag in filter(step.is_set, ("prompt_format", "system_prompt", "chat_template_kwargs")):
-            _note("no effect", f"--{flag}: this classifier reads the last user turn and the answer as a text pair")
+    notes = format_notes(step, model.encoder.template, checkpoint, rows) if model.encoder else ()
+    for topic, text in (*notes, *idle_notes(step, [], checkpoint)):
+        _note(topic, text)
 
     scored, cut = [], 0
     for first in range(0, len(rows), CHUNK):
@@ -49,6 +48,7 @@ def run(config: ScoreConfig) -> None:
             print(json.dumps({"row": row.place, **{side: scores.get(side) for side in SIDES}}))
         sys.stdout.flush()
     _summarise(rows, scored, cut)
+    _judge_pairs(rows, scored)
 
 
 def _answers(row: Example) -> dict[str, Example]:
@@ -73,14 +73,22 @@ def _summarise(rows: Sequence[Example], scored: list[dict[str, float]], cut: int
     for side in SIDES:
         if values := [scores[side] for scores in scored if side in scores]:
             _note(side, f"mean {statistics.fmean(values):.3f}, spread {statistics.pstdev(values):.3f}")
-    # As in step 2, two identical answers are no pair, and a tie counts as wrong.
-    pairs = [
-        (row, each) for row, each in zip(rows, scored, strict=True) if len(each) == 2 and row.chosen != row.rejected
-    ]
-    if pairs:
-        right = rate_text(rate_of([scores["chosen"] > scores["rejected"] for _, scores in pairs]))
-        longer = statistics.fmean(len(row.chosen or "") > len(row.rejected or "") for row, _ in pairs)
-        _note("accuracy", f"{right} on {len(pairs):,} pairs, of which the chosen answer is the longer in {longer:.1%}")
+
+
+def _judge_pairs(rows: Sequence[Example], scored: list[dict[str, float]]) -> None:
+    """As in step 2, two identical answers are no pair, and a tie counts as wrong."""
+    pairs, lengths = [], []
+    for row, scores in zip(rows, scored, strict=True):
+        if len(scores) == 2 and row.chosen != row.rejected:
+            pairs.append([scores[side] for side in SIDES])
+            lengths.append([len(getattr(row, side)) for side in SIDES])
+    if not pairs:
+        return
+    checks = {name: float(value) for name, value in pair_checks(torch.tensor(pairs), torch.tensor(lengths)).items()}
+    right = rate_text(rate_of(statistics.fmean(chosen > rejected for chosen, rejected in pairs), len(pairs)))
+    _note("accuracy", f"{right} on {len(pairs):,} pairs; the longer answer wins {checks['longer_wins']:.1%}")
+    if count := int(checks["matched_pairs"]):
+        _note("", f"{rate_text(rate_of(checks['matched_accuracy'], count))} on the {count:,} of matched length")
 
 
 def _note(topic: str, text: str) -> None:
