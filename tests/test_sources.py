@@ -52,7 +52,10 @@ def by_name(value):
         ("names.jsonl", LINES.replace('"prompt"', '"Prompt "').encode()),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.csv", table(CELLS).encode()),
-        ("EXCEL.CSV", windows(";;\n" + table([(), *CELLS, ("", "", "")], ";", ("Prompt ", "Chosen", "Rejected", "")))),
+        (
+            "EXCEL.CSV",
+            windows("sep=;\n;;\n" + table([(), *CELLS, ("", "", "")], ";", ("Prompt ", "Chosen", "Rejected", ""))),
+        ),
         ("a.tsv.gz", gzip.compress(table(CELLS, "\t").encode(), mtime=0)),
         ("joined.csv", windows(table(CELLS[:1])) + windows(table(CELLS[1:]))),
     ],

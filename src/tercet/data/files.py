@@ -122,7 +122,9 @@ def _not_json(path: Path, line: int, error: Exception) -> UsageError:
 
 
 def _table(lines: Iterator[str], path: Path) -> Rows:
-    number, top = next(((n, line) for n, line in enumerate(lines) if line.strip(",;\t\n ")), (0, ""))
+    # Excel reads a first line such as `sep=;` as a hint, and some programs write one for it.
+    filled = ((n, line) for n, line in enumerate(lines) if line.strip(",;\t\n ") not in ("", "sep="))
+    number, top = next(filled, (0, ""))
     delimiter = max("\t,;" if kind_of(path) == ".tsv" else ",;\t", key=top.count)
     # A space that opens a cell is part of it, unless the header shows that it was typed after every comma.
     spaced = 0 < top.count(f"{delimiter} ") == top.count(delimiter)

@@ -81,6 +81,8 @@ def openai_preference(input: Any, preferred_output: Any, non_preferred_output: A
 
 
 def conversation(messages: Any, chosen: Any = None, rejected: Any = None) -> Cells:
+    if isinstance(messages, list) and messages and chosen is None and rejected is None:
+        return messages, None, None
     is_json = isinstance(messages, str) and messages.lstrip().startswith("[")
     if not (turns := to_turns(read_cell(read_json(messages, "messages") if is_json else messages or None, "messages"))):
         return None
