@@ -140,7 +140,8 @@ def test_one_page_holds_three_steps_and_an_unfinished_run_with_no_held_out_rows(
         assert words in page.text
     assert all(row["answer"].strip() in page.text for row in tiny.read_rows(runs / "ppo/samples.jsonl"))
     assert not re.search(r"\b(nan|inf)\b", (runs / "report.html").read_text())
-    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}polyline")) == 5
+    plot = ElementTree.parse(tmp_path / "plot.svg")
+    assert [len(plot.findall(f".//{{*}}{shape}")) for shape in ("polyline", "circle")] == [3, 4]
 
 
 def test_text_stays_text_in_the_page_and_the_terminal(tmp_path, capsys):

@@ -44,9 +44,10 @@ def chart(title: str, lines: list[Line], x_label: str = "step", is_share: bool =
             continue
         style = 'stroke-width="2" stroke-dasharray="5 3"' if line.held_out else 'stroke-width="1.5" opacity=".65"'
         path = " ".join(f"{x},{y}" for x, y in places)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{line.colour}" stroke-linejoin="round" {style}/>')
+        if len(places) > 2 or not line.held_out:  # a line from the start to the end would pass for a measured course
+            parts.append(f'<polyline points="{path}" fill="none" stroke="{line.colour}" {style}/>')
         if len(places) == 1 or (line.held_out and len(places) <= 40):
-            parts += [f'<circle cx="{x}" cy="{y}" r="3.5" fill="{line.colour}"/>' for x, y in places]
+            parts += [f'<circle cx="{x}" cy="{y}" r="4" fill="{line.colour}"/>' for x, y in places]
     return _svg(WIDTH, HEIGHT, "".join(parts), f'role="img" aria-label="{escape(title)}"')
 
 
@@ -106,5 +107,6 @@ def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = ""
 def _svg(width: int, height: int, body: str, attributes: str = "") -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        f'font-family="system-ui, sans-serif" font-size="11" fill="{FAINT}" {attributes}>{body}</svg>'
+        f'font-family="system-ui, sans-serif" font-size="11" stroke-linejoin="round" fill="{FAINT}" '
+        f"{attributes}>{body}</svg>"
     )

@@ -25,7 +25,7 @@ PHASES = {
     "critic": "Training the critic",
     "actor": "Training the actor",
 }
-LEGEND = "solid: training; dashed, with dots: held out"
+LEGEND = "pale: training; bold dots: held out"
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: #f4f6f8; margin: 0 }
 main { max-width: 1120px; margin: auto; padding: 16px 20px 48px }
