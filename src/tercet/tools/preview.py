@@ -16,7 +16,8 @@ from tercet.data.sources import Source
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder, Question
 from tercet.models.loading import Checkpoint, open_checkpoint
-from tercet.runtime.log import printable, say
+from tercet.runtime.log import say
+from tercet.runtime.text import printable
 from tercet.stages.common.formats import format_notes, template_of
 
 # With no model, a byte stands for a token, and lengths are divided by this.
