@@ -18,13 +18,13 @@ def rows_to_judge(step: RlhfConfig, models: list[Checkpoint], whole: bool) -> tu
     step = replace(step, data_split=step.whole_split, eval_data_path=step.data_path if whole else ())
     selection, warnings = select_rows(step, []), []
     for model in models:
-        trained_on = model.manifest.shares if model.manifest else []
+        if not (manifest := model.manifest):
+            continue
         for share in selection.shares:
-            if not any(share.digest == other.digest or share.source == other.source for other in trained_on):
-                continue
-            if whole:
+            steps = {its.step for its in manifest.shares if share.digest == its.digest or share.source == its.source}
+            if whole and steps:
                 warnings.append(f"{model.path} was trained on rows of {share.source}")
-            elif evaluated_on := _eval_data_path(model):
+            elif manifest.step in steps and (evaluated_on := _eval_data_path(model)):
                 raise UsageError(
                     f"{model.path} was trained with --eval_data_path, so no row of {share.source} was held out from "
                     f"it. Use {' '.join(evaluated_on)} here too."
