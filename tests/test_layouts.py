@@ -32,6 +32,8 @@ def in_parts(turns):
 PAIRS = [
     {"prompt": TRANSCRIPT, "chosen": " good", "rejected": " bad"},
     {"chosen": TRANSCRIPT + " good", "rejected": TRANSCRIPT + " bad"},
+    {"prompt": TRANSCRIPT, "chosen": TRANSCRIPT + " good", "rejected": TRANSCRIPT + " bad"},
+    {"conversation": [{"input": "Hi", "output": "Hello"}], "chosen": [*BEFORE, GOOD], "rejected": [*BEFORE, BAD]},
     {"prompt": BEFORE, "chosen": [GOOD], "rejected": [BAD]},
     {"prompt": BEFORE, "chosen": "good", "rejected": "bad"},
     {"chosen": [*BEFORE, GOOD], "rejected": [*BEFORE, BAD]},
@@ -111,6 +113,17 @@ def test_no_part_of_a_prompt_is_lost(row):
         ({"messages": [USER, GOOD | {"reasoning_content": "hm"}]}, Example([USER], "<think>\nhm\n</think>\n\ngood")),
         ({"text": "Once", "title": "T"}, Example("Once", is_text=True)),
         ({"prompt": ""}, Example("")),
+        ({"messages": [USER, BAD], "kto_tag": "False"}, Example([USER], None, "bad")),
+        ({"prompt": "Q", "completion": [BAD | {"weight": 0}]}, Example([USER])),
+        (
+            {"chosen": str([USER, GOOD]), "rejected": str([USER, BAD]).replace("}, {", "}\n {")},
+            Example([USER], "good", "bad"),
+        ),
+        ({"prompt": "q", "chosen": '{"from": "Paris", "value": 1}'}, Example("q", '{"from": "Paris", "value": 1}')),
+        ({"question": "Which?", "choices": ["a", 2], "answer": 1}, Example("Which?\n\na\n2", "1")),
+        ({"instruction": "Q", "input": "", "output": "good", "prompt": "### Q ### good"}, Example([USER], "good")),
+        ({"prompt": "q?", "chosen": [USER, GOOD]}, Example([USER], "good")),
+        ({"问题": "为什么", "chosen": "fine", "rejected": "foul"}, Example(None)),
     ],
 )
 def test_what_a_row_is_read_as(row, example):

@@ -91,6 +91,7 @@ def test_any_text_survives_a_table_and_an_array(tmp_path_factory, rows, delimite
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2, is not UTF-8"),
         ("a.csv", "prompt\nhi".encode("utf-16"), "line 1, is not UTF-8"),
         ("a.csv", b"prompt,chosen\na,b\nYes, please,c", "row 3, has 3 cells"),
+        ("a.csv", b"prompt,chosen,,\nq,Yes, please,", "row 2, has 4 cells, and the header has 2"),
         ("a.csv", b"My data\nprompt,chosen\na,b", "title above the header"),
         ("a.csv", b'prompt,chosen\n"a,b\nc,d', "row 2, has a stray or unclosed quote"),
         ("a.csv", b"prompt,Prompt\na,b", "two columns named 'prompt'"),
@@ -115,11 +116,19 @@ def answers(examples):
 
 
 def test_folders_and_data_sets_give_their_splits(tmp_path):
-    for name in ("train-1.csv", "latest.csv", "test/part.csv", ".hidden/train.csv"):
+    for name in ("train-1.csv", "train/unit_test.csv", "latest.csv", "testset.csv", "eval.csv", ".hidden/train.csv"):
         (tmp_path / "plain" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "plain" / name).write_text(f"prompt,chosen\nq,{name}")
     source = read_source(str(tmp_path / "plain"))
-    assert (answers(source.train), answers(source.test)) == (["latest.csv", "train-1.csv"], ["test/part.csv"])
+    assert (answers(source.train), answers(source.test)) == (["train/unit_test.csv", "train-1.csv"], ["testset.csv"])
+    assert "holds out 'testset.csv'; leaves out 'eval.csv', 'latest.csv'" in source.describe()
+
+    (tmp_path / "tables").mkdir()
+    (tmp_path / "tables" / "a.csv").write_text("prompt,chosen\nq,007\nq,1.50\nq,NA")
+    (tmp_path / "tables" / "notes.txt").write_text("To do")
+    assert answers(read_source(str(tmp_path / "tables")).train) == ["007", "1.50", "NA"]
+    (tmp_path / "tables" / "README.md").write_text("---\nconfigs: [{config_name: default, data_files: a.csv}]\n---\n")
+    assert answers(read_source(str(tmp_path / "tables")).train) == ["007", "1.50", "NA"]
 
     names = "train_gen", "train_prefs", "test_gen", "test_prefs"
     splits = {name: datasets.Dataset.from_list([{"prompt": "q", "chosen": name}]) for name in names}
@@ -141,7 +150,7 @@ def test_folders_and_data_sets_give_their_splits(tmp_path):
 
 
 def test_workers_give_what_one_process_gives_and_late_keys_load(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "CHUNK", 7)
+    monkeypatch.setattr(cache, "CHUNK_ROWS", 7)
     rows = [{"prompt": f"q{n}", "chosen": "a " * n} for n in range(60)] + [
         {"prompt": "q", "chosen": "a", "system": "S"}
     ]

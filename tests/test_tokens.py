@@ -193,6 +193,25 @@ def test_a_template_without_a_system_role_or_repeated_speakers_loses_no_text():
     assert trained_text(encoder, read_row(row, "")) == "C<end>"
 
 
+def test_a_conversation_may_open_with_the_assistant_under_a_strict_template():
+    roles = "assistant", "user", "assistant"
+    row = {"messages": [{"role": role, "content": text} for role, text in zip(roles, "ABC", strict=True)]}
+    assert trained_text(Encoder(template("strict"), 99), read_row(row, "")) == "A<end>C<end>"
+
+
+def test_what_a_template_opens_or_drops_is_neither_doubled_nor_lost():
+    """As DeepSeek-R1's opens a think tag, and as Mistral's shows the system turn only before a new answer."""
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages if m.role != 'system' or add_generation_prompt or messages[-1].role == 'user' %}"
+        "{{ m.content.split('</think>')[-1] + (eos_token if m.role == 'assistant' else '|') }}{% endfor %}"
+        "{{ '<think>' if add_generation_prompt }}"
+    )
+    encoder, example = Encoder(Template(tokenizer, "chat"), 99), Example(dialogue("S", "Q"), "<think>t</think>a", "b")
+    assert whole_text(encoder, example) == "S\n\nQ|<think>t</think>a<eos>"
+    assert tokenizer.decode(encoder.pair(example)[1].ids.tolist()) == "S\n\nQ|b<eos>"
+
+
 def tool_use(calls):
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
     turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": None, "tool_calls": [call] * calls}]

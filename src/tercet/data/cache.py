@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 Work = Callable[[list[Any]], tuple[list[dict[str, Any]], Counter[str]]]
 """From a chunk of inputs to rows of a table, and counts that are added up over the chunks."""
 
-CHUNK = 1000
+CHUNK_ROWS, CHUNK_BYTES = 1000, 2**21
 MAX_WORKERS = 16
 
 
@@ -71,7 +71,9 @@ class Cache:
     folder: str | None = None
     workers: int | None = None
 
-    def table(self, key: Any, schema: pa.Schema, work: Work, inputs: Iterable[Any]) -> tuple[pa.Table, Counter[str]]:
+    def table(
+        self, key: Any, schema: pa.Schema, work: Work, inputs: Iterable[Any], size: Callable[[Any], int]
+    ) -> tuple[pa.Table, Counter[str]]:
         """`key` holds all on which the table depends, but for this package's code, which is added here."""
         code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
         folder = Path(self.folder or Path(HF_ASSETS_CACHE, "tercet"))
@@ -81,7 +83,7 @@ class Cache:
             if not path.exists():
                 with FileLock(path.with_suffix(".lock")):  # one rank works, and the others wait for its table
                     if not path.exists():
-                        self._write(path, schema, work, inputs)
+                        self._write(path, schema, work, _chunks(inputs, size))
             reader = pa.ipc.open_file(pa.memory_map(str(path)))
             batches = [reader.get_batch_with_custom_metadata(n) for n in range(reader.num_record_batches)]
         except OSError as error:
@@ -93,13 +95,12 @@ class Cache:
             counts.update(json.loads(metadata["counts"]))
         return pa.Table.from_batches([batch for batch, _ in batches], schema), counts
 
-    def _write(self, path: Path, schema: pa.Schema, work: Work, inputs: Iterable[Any]) -> None:
+    def _write(self, path: Path, schema: pa.Schema, work: Work, chunks: Iterator[list[Any]]) -> None:
         def as_batch(chunk: list[Any]) -> tuple[pa.RecordBatch, str]:
             rows, counts = work(chunk)
             return pa.RecordBatch.from_pylist(rows, schema), json.dumps(counts)
 
-        stream, partial = iter(inputs), path.with_suffix(".partial")
-        chunks = iter(lambda: list(itertools.islice(stream, CHUNK)), [])
+        partial = path.with_suffix(".partial")
         try:
             with partial.open("wb") as file:
                 with pa.ipc.new_file(file, schema) as writer:
@@ -127,6 +128,18 @@ class Cache:
                 if len(running) > 2 * workers:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
+
+
+def _chunks(inputs: Iterable[Any], size: Callable[[Any], int]) -> Iterator[list[Any]]:
+    chunk, total = [], 0
+    for item in inputs:
+        chunk.append(item)
+        total += size(item)
+        if len(chunk) == CHUNK_ROWS or total >= CHUNK_BYTES:
+            yield chunk
+            chunk, total = [], 0
+    if chunk:
+        yield chunk
 
 
 _function: Callable[[Any], Any]

@@ -54,7 +54,8 @@ def encode_examples(
         return Question(Encoder(template, limit).asked(examples.get(int(examples.indices[number]))), ids[0])
 
     key = [examples.key, xxhash.xxh3_128_hexdigest(examples.indices.tobytes()), encode.__name__, limit, _key(template)]
-    table, counts = cache.table(key, SCHEMA, work, map(int, examples.indices))
+    mean_size = examples.table.nbytes // max(1, len(examples.table))
+    table, counts = cache.table(key, SCHEMA, work, map(int, examples.indices), lambda _: mean_size)
     stored, lengths = (table["ids"], table["reads"]), table["uncut"].to_numpy()
     return Encoded(Lazy(get, np.flatnonzero(table["ids"].is_valid())), +counts, lengths[lengths > 0])
 

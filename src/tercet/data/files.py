@@ -135,7 +135,8 @@ def _table(lines: Iterator[str], path: Path) -> Rows:
         for cells in reader:
             number += 1
             if not header:
-                header, names = cells, [cell.strip().lower() for cell in cells if cell.strip()]
+                names = [cell.strip().lower() for cell in cells if cell.strip()]
+                header = cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
                 if twice := [name for name in names if names.count(name) > 1]:
                     raise UsageError(f"{path} has two columns named {twice[0]!r}. Rename one, or add a header.")
             elif any(cell.strip() for cell in cells[len(header) :]):
@@ -143,25 +144,13 @@ def _table(lines: Iterator[str], path: Path) -> Rows:
                     f"{path}, row {number}, has {len(cells)} cells, and the header has {len(header)}. Put a cell that "
                     f"holds {delimiter!r} in quotes, and remove any title above the header."
                 )
-            elif cells == header or not any(cells):
+            elif cells[: len(header)] == header or not any(cells):
                 yield number, {}
             else:
                 pairs = itertools.zip_longest(header, cells[: len(header)], fillvalue="")
-                yield number, {name: _cell(cell) for name, cell in pairs if name.strip()}
+                yield number, {name: cell for name, cell in pairs if name.strip()}
     except csv.Error as error:
         raise UsageError(
             f"{path}, row {number + 1}, has a stray or unclosed quote, or is too long ({error}). "
             'Put the cell in quotes, and write each quote in it as "".'
         ) from error
-
-
-def _cell(text: str) -> Any:
-    """A table can hold messages only as JSON text."""
-    if re.match(r'\[?\s*\{\s*"(role|from|content|value|messages)"', text):
-        try:
-            value = json.loads(text)
-        except ValueError:
-            return text
-        if (value[0] if isinstance(value, list) else value).keys() & {"role", "from", "messages"}:
-            return value
-    return text

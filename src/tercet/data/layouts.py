@@ -7,6 +7,7 @@ a default. It returns the prompt, the chosen answer and the rejected one, or Non
 import inspect
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,6 +24,7 @@ from tercet.data.messages import (
     read_tools,
     speakers,
     to_turns,
+    unquoted,
 )
 
 Cells = tuple[Any, Any, Any] | None
@@ -32,10 +34,11 @@ SYNONYMS = {
     "prompt": "prompt question query problem q",
     "chosen": "chosen chosen_response response_chosen completion response output solution answer a",
     "rejected": "rejected rejected_response response_rejected",
-    "messages": "messages conversations conversation",
+    "messages": "messages conversations conversation dialog dialogue",
     "system": "system system_prompt",
     "tools": "tools functions",
-    "input": "input context",
+    "input": "input context choices options",
+    "label": "label kto_tag",
 }
 # These may hold a ground truth for a reward function, and are an answer only if they hold text or a number.
 MAYBE_TRUTHS = ("solution", "answer", "a")
@@ -83,6 +86,8 @@ def openai_preference(input: Any, preferred_output: Any, non_preferred_output: A
 def conversation(messages: Any, chosen: Any = None, rejected: Any = None) -> Cells:
     if isinstance(messages, list) and messages and chosen is None and rejected is None:
         return messages, None, None
+    if isinstance(chosen, list) and isinstance(rejected, list) and len(chosen) > 1:  # they bring their own prompt
+        return None
     is_json = isinstance(messages, str) and messages.lstrip().startswith("[")
     if not (turns := to_turns(read_cell(read_json(messages, "messages") if is_json else messages or None, "messages"))):
         return None
@@ -91,15 +96,18 @@ def conversation(messages: Any, chosen: Any = None, rejected: Any = None) -> Cel
     return (prompt, chosen or answer, rejected) if rejected else (prompt, answer or chosen, None)
 
 
-def labelled(prompt: Any, chosen: Any, label: Any) -> Cells:
-    return None if type(label) is not bool else (prompt, chosen, None) if label else (prompt, None, chosen)
-
-
 def prompted(prompt: Any, chosen: Any = None, rejected: Any = None, input: Any = None, history: Any = None) -> Cells:
     if prompt is None:
         return None
-    if isinstance(prompt, str) and isinstance(input, str) and input.strip() and input != prompt:
-        prompt = f"{prompt}\n\n{input}" if prompt else input
+    more = "\n".join(
+        read_text(part, "input") for part in (input if isinstance(input, list) else [input]) if part is not None
+    )
+    if more.strip() and more != prompt:
+        if isinstance(prompt := read_cell(prompt, "prompt"), list):
+            raise UsageError("has both messages and an input or a context. Put that text into a message")
+        prompt = f"{prompt}\n\n{more}" if prompt else more
+    if isinstance(prompt, str) and prompt.endswith("Assistant:"):  # the answers may be whole transcripts
+        chosen, rejected = (text.removeprefix(prompt) if isinstance(text, str) else text for text in (chosen, rejected))
     if not (history := read_json(history, "history")):
         return prompt, chosen, rejected
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -135,8 +143,11 @@ def transcripts(chosen: Any, rejected: Any = None) -> Cells:
 
 
 def bare_pair(chosen: Any, rejected: Any, **others: Any) -> Cells:
-    """Not where another column holds a sentence, which is likely the prompt under a name that we do not know."""
-    return None if any(isinstance(text, str) and " " in text for text in others.values()) else ("", chosen, rejected)
+    """Not where another column holds more than a word: that is likely the prompt, under a name we do not know."""
+    is_bare = all(
+        re.fullmatch("[!-~]*", str(value)) and not isinstance(value, list | dict) for value in others.values()
+    )
+    return ("", chosen, rejected) if is_bare else None
 
 
 def plain_text(text: Any) -> Cells:
@@ -146,7 +157,6 @@ def plain_text(text: Any) -> Cells:
 LAYOUTS: dict[str, Callable[..., Cells]] = {
     "OpenAI preferences": openai_preference,
     "messages": conversation,
-    "completions labelled good or bad": labelled,
     "prompts": prompted,
     "Alpaca": alpaca,
     "inputs": input_and_output,
@@ -185,11 +195,12 @@ def recognise(row: Any, place: str, renamed: Mapping[str, str]) -> Reading | Non
     if is_blank and row != {"prompt": ""}:
         return None
     keys, given = _keys(values, renamed)
-    columns = {name: values[key] for name, key in keys.items()}
+    columns = {name: unquoted(values[key]) for name, key in keys.items()}
     about: dict[str, Any] = {"place": place, "row": row | {name: columns[name] for name in given}}
     try:
         for name, layout in LAYOUTS.items():
             read = columns.keys() & {*PARAMETERS[name], "system", "tools", "ground_truth"}
+            read |= {"label"} if _verdict(columns) is not None else set()
             if NEEDS[name] <= read and given <= read:
                 takes = columns if "others" in PARAMETERS[name] else read & PARAMETERS[name].keys()
                 if cells := layout(**{column: columns[column] for column in takes}):
@@ -210,12 +221,19 @@ def _keys(row: dict[str, Any], renamed: Mapping[str, str]) -> tuple[dict[str, st
     keys = {column_name(key): key for key in row}
     given = {name: keys[theirs] for name, theirs in renamed.items() if theirs in keys}
     keys = {name: key for name, key in keys.items() if key not in given.values()}
+    if {"instruction", "input", "output"} <= keys.keys():  # a prompt beside Alpaca's columns is made from them
+        keys.pop("prompt", None)
     for column, synonyms in SYNONYMS.items():
         found = [name for name in synonyms.split() if name in keys and (name != "a" or "b" not in keys)]
         found = [name for name in found if name not in MAYBE_TRUTHS or type(row[keys[name]]) in (str, int, float)]
         if found:
             keys[column] = keys.pop(next((name for name in found if row[keys[name]] is not None), found[0]))
     return keys | given, set(given)
+
+
+def _verdict(columns: dict[str, Any]) -> bool | None:
+    """Of a `label` that says whether the answer is good. A number is more often a class."""
+    return {"true": True, "false": False}.get(str(columns.get("label")).lower())
 
 
 def _is_ranking(answer: Any) -> bool:
@@ -232,6 +250,8 @@ def _parts(prompt: Any, chosen: Any, rejected: Any, columns: dict[str, Any]) -> 
     (context, good), (other_context, bad) = (_last_turn(prompt, answer) for answer in (chosen, rejected))
     if good is not None and bad is not None and to_turns(context) != to_turns(other_context):
         bad = None  # the two conversations part before their last turns, so they are no pair
+    if _verdict(columns) is False and bad is None:
+        good, bad = None, good
     request = columns.get("input")
     tools = read_tools(columns.get("tools") or (request.get("tools") if isinstance(request, dict) else None))
     if context is not None and (tools or "system" in columns):  # also if empty, so that a source has one format
@@ -254,8 +274,12 @@ def _last_turn(prompt: Cell, answer: Cell) -> tuple[Cell, str | None]:
     if answer[-1]["role"] != "assistant":
         raise UsageError("has an answer whose last turn is not the assistant's. End it with the answer")
     given, brought = to_turns(prompt or None), answer[:-1]
-    asked, repeated = ([t["content"].strip() for t in turns if t["role"] == "user"] for turns in (given, brought))
-    if repeated and set(asked) <= set(repeated):
-        return _under(given, brought), answer[-1]["content"]
+    text = answer[-1]["content"] if is_answer(answer[-1]) else None
+    asked, repeated = (
+        [re.sub(r"\W", "", t["content"]).lower() for t in turns if t["role"] == "user"] for turns in (given, brought)
+    )
+    is_flattened = isinstance(prompt, str) and len(repeated) > 1 and all(each in "".join(asked) for each in repeated)
+    if repeated and (set(asked) <= set(repeated) or is_flattened):
+        return _under(given, brought), text
     later = brought[1:] if brought and brought[0]["role"] == "system" else brought
-    return _under(brought, to_turns(prompt) + later), answer[-1]["content"]
+    return _under(brought, to_turns(prompt) + later), text

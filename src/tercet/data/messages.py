@@ -1,8 +1,10 @@
 """Turns of a conversation, from the many ways in which they are written."""
 
+import ast
 import itertools
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from tercet.config.errors import UsageError
@@ -13,6 +15,7 @@ Cell = str | list[Message] | None
 
 MAX_CHARACTERS = 2_000_000
 SPEAKER = re.compile(r"(?<!\S)(Human|Assistant):")
+QUOTED = re.compile(r"""\[?\s*\{\s*["'](role|from|content|value|messages)["']""")
 SPELLINGS = {
     "system": "system developer",
     "user": "user human prompter",
@@ -62,6 +65,19 @@ def is_answer(turn: Message) -> bool:
     return turn["role"] == "assistant" and "weight" not in turn
 
 
+def unquoted(value: Any) -> Any:
+    """Messages that were stored as text, which is all that a table can hold: JSON, or Python as pandas writes it."""
+    if not isinstance(value, str) or not QUOTED.match(value):
+        return value
+    for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
+        with suppress(ValueError, SyntaxError, TypeError, LookupError, AttributeError, RecursionError):
+            parsed = parse(value)
+            first = parsed[0] if isinstance(parsed, list) else parsed.get("messages", [parsed])[0]
+            if str(first.get("role") or first["from"]).lower() in ROLES and first.keys() & {"content", "value"}:
+                return parsed
+    return value
+
+
 def read_cell(value: Any, name: str) -> Cell:
     """Text, one message or several. Like all in this file, it leaves it to the caller to name the row."""
     if value is None or value == []:
@@ -97,7 +113,10 @@ def read_json(value: Any, name: str) -> Any:
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
     """In OpenAI's form, which chat templates expect."""
+    if not value:
+        return []
     tools = _without_nulls(_objects(value, "tools"))
+    read_text(json.dumps(tools, ensure_ascii=False, default=str), "tools")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
@@ -124,7 +143,10 @@ def _message(message: Any, name: str) -> Message:
         return next((message[key] for key in keys if message.get(key) is not None), None)
 
     if not isinstance(message, dict) or not (speaker := str(first("role", "from", "speaker") or "").strip().lower()):
-        raise UsageError(f"has a message without a role in `{name}`. Give each message a `role` and its `content`")
+        raise UsageError(
+            f"has something in `{name}` that is no message. Give each message a `role` and its `content`, "
+            "and save a data frame with orient='records'"
+        )
     if speaker not in ROLES:
         raise UsageError(f"has a message with the role {speaker!r} in `{name}`. Use one of {', '.join(SPELLINGS)}")
     content, calls = first("content", "value", "text"), first("tool_calls", "function_call")
@@ -158,6 +180,7 @@ def _with_calls(words: str, value: Any) -> Calls:
         arguments = read_json(function.get("arguments", function.get("parameters")), "arguments")
         calls.append({"name": function["name"], "arguments": arguments or {}})
     text = Calls("\n".join([words] * bool(words) + [json.dumps(call, ensure_ascii=False) for call in calls]))
+    read_text(text, "tool_calls")
     text.words, text.calls = words, calls
     return text
 
@@ -174,6 +197,9 @@ def tools_as_text(turns: list[Message], tools: list[dict[str, Any]]) -> list[Mes
 
 
 def alternating(turns: list[Message]) -> list[Message]:
-    """With the turns that one speaker takes in a row joined."""
+    """With the user first, and with the turns that one speaker takes in a row joined."""
+    start = sum(1 for _ in itertools.takewhile(lambda turn: turn["role"] in ("tools", "system"), turns))
+    if [turn["role"] for turn in turns[start : start + 1]] == ["assistant"]:
+        turns = [*turns[:start], {"role": "user", "content": ""}, *turns[start:]]
     runs = (list(run) for _, run in itertools.groupby(turns, lambda turn: turn["role"]))
     return [run[0] | {"content": "\n\n".join(turn["content"] for turn in run)} if run[1:] else run[0] for run in runs]

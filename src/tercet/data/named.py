@@ -78,11 +78,10 @@ def adapted(known: str, row: Any, place: str) -> dict[str, Any]:
         raise UsageError(f"{place} is not laid out as {known} is ({error!r}). Mend it, or move the data.") from error
 
 
-def local_files() -> dict[str, list[Path]]:
+def local_files() -> tuple[list[Path], list[Path]]:
     """DeepSpeed-Chat looks in its own folder, which is two above a step's."""
     folders = [root / "data" for root in (Path.cwd(), Path.cwd().parent.parent, Path(__file__).parents[3])]
     for folder in folders:
-        files = {"train": folder / "train.json", "test": folder / "eval.json"}
-        if files["train"].is_file():
-            return {split: [file] for split, file in files.items() if file.is_file()}
+        if (folder / "train.json").is_file():
+            return [folder / "train.json"], list(folder.glob("eval.json"))
     raise UsageError(f"{LOCAL} stands for data/train.json, which is not in {folders[0]} or {folders[1]}. Put it there.")

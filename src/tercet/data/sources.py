@@ -43,7 +43,8 @@ class Source:
     """A hub name, or an absolute path."""
     digest: str
     """A hash of the rows, whatever the files are called."""
-    splits: list[str]
+    files: str
+    """Which were taken, of a folder or a data set."""
     counts: Counter[str]
     """Of the rows that are `blank`, of each `layout NAME`, and of each column that they `have` and that is `read`."""
     train: Examples
@@ -55,7 +56,7 @@ class Source:
         return [name if name.isprintable() else repr(name) for name in names]
 
     def describe(self) -> str:
-        parts = [f"the splits {' and '.join(self.splits)}"] * (self.splits[0] != "train" and any(self.splits))
+        parts = [self.files] * bool(self.files)
         read = [column for column in self.named("have") if column in self.named("read")]
         parts += [f"{' and '.join(filter(None, self.named('layout')))} ({', '.join(read)})"]
         if others := [column for column in self.named("have") if column not in read]:
@@ -77,8 +78,7 @@ class Source:
 
 def read_source(name: str, columns: Sequence[str] = (), cache: Cache | None = None, paragraphs: bool = False) -> Source:
     """`columns` is --data_columns."""
-    splits, renamed = locate(name), _parse_columns(columns)
-    train_files, test_files = [*splits.values(), []][:2]
+    (train_files, test_files, note), renamed = locate(name), _parse_columns(columns)
     (train, counts), (test, more) = (
         _read_split(name, files, renamed, cache or Cache(), paragraphs) for files in (train_files, test_files)
     )
@@ -86,7 +86,7 @@ def read_source(name: str, columns: Sequence[str] = (), cache: Cache | None = No
         raise UsageError(f"{name} has no rows. Give a file with at least one.")
     digest = hashlib.sha256(train.column("content").tobytes() + test.column("content").tobytes()).hexdigest()
     whole_name = str(Path(name).resolve()) if Path(name).exists() else name
-    return Source(whole_name, digest, list(splits), counts + more, train, test)
+    return Source(whole_name, digest, note, counts + more, train, test)
 
 
 def check_columns(columns: Sequence[str], sources: list[Source]) -> None:
@@ -144,7 +144,7 @@ def _read_split(
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
     inputs = ((file, *numbered) for file, path in enumerate(files) for numbered in read_file(path, paragraphs))
-    table, counts = cache.table(key, SCHEMA, work, inputs)
+    table, counts = cache.table(key, SCHEMA, work, inputs, lambda item: len(str(item)))
     stored = table["file"], table["number"], table["row"]
     return Examples(get, np.arange(len(table)), table, key), counts
 

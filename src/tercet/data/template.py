@@ -1,5 +1,6 @@
 """How a model sees a conversation: its text, where the assistant speaks in it, and what ends an answer."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -123,7 +124,8 @@ class Template:
             return answer + self.closing(prompt)
         whole = self.whole_text(prompt, answer)
         if not whole.startswith(prompt_text):  # the template opens a new answer otherwise than it shows a past one
-            return answer + self._chat_ending[0]
+            opened = re.search(r"<think>\s*$", prompt_text)
+            return (re.sub(r"^\s*<think>\s*", "", answer) if opened else answer) + self._chat_ending[0]
         return whole.removeprefix(prompt_text).removesuffix(self._chat_ending[1])
 
     def earlier_answers(self, prompt: Prompt, prompt_text: str) -> list[tuple[int, int]]:
@@ -148,7 +150,7 @@ class Template:
 
     @cached_property
     def _knows_system(self) -> bool:
-        return self._shows([{"role": role, "content": MARK} for role in ("system", "user")], 2)
+        return self._shows([{"role": role, "content": MARK} for role in ("system", "user", "assistant")], 3)
 
     @cached_property
     def _takes_repeats(self) -> bool:
@@ -170,21 +172,25 @@ class Template:
             return False
 
     def _takes(self, prompt: list[Message], example: Example) -> bool:
-        """Some templates that know tools take only one call at a time, say."""
+        """Some templates that know tools take only one call at a time, or leave out the words beside it."""
+        answers = [answer for answer in (example.chosen, example.rejected) if answer]
         try:
-            self.earlier_answers(prompt, self.prompt_text(prompt))
-            return all(self.whole_text(prompt, answer) for answer in (example.chosen, example.rejected) if answer)
+            text = self.prompt_text(prompt)
+            self.earlier_answers(prompt, text)
+            text += "".join(self.whole_text(prompt, answer) for answer in answers)
         except UsageError:
             return False
+        said = answers + [turn["content"] for turn in prompt]
+        return all(each.words.rpartition("</think>")[2].strip() in text for each in said if isinstance(each, Calls))
 
     def _render(self, turns: list[Message], generation_prompt: bool) -> str:
         """Where the template has no system role, the user says it; where it wants alternation, turns are joined."""
         has_unknown_role = not self._knows_system and any(turn["role"] == "system" for turn in turns)
         if has_unknown_role:
             turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
-        return self._apply(
-            turns if self._takes_repeats and not has_unknown_role else alternating(turns), generation_prompt
-        )
+        if has_unknown_role or not self._takes_repeats:
+            turns = alternating(turns)
+        return self._apply(turns, generation_prompt)
 
     def _apply(self, turns: list[Message], generation_prompt: bool) -> str:
         variables = self.variables

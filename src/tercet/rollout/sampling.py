@@ -63,6 +63,7 @@ def _truncated(probs: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     return probs * (probs >= least)
 
 
+@torch.compiler.disable  # it counts on integers wrapping around, which compiled code may take for impossible
 def _uniform(keys: torch.Tensor, count: int) -> torch.Tensor:
     """[rows, count] in (0, 1): SplitMix64's output from each key, in float64."""
     state = _mix(keys)[:, None] + torch.arange(1, count + 1, device=keys.device) * _signed(0x9E3779B97F4A7C15)
