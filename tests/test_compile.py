@@ -4,7 +4,6 @@ import pytest
 import tiny
 import torch
 from torch._dynamo.backends.debugging import aot_eager
-from torch._dynamo.utils import counters
 
 from tercet.config.supervised import SftConfig
 from tercet.models.compiling import WORK_THAT_REPAYS, wants_compiling
@@ -20,7 +19,7 @@ def graphs():
         return aot_eager(graph, inputs)
 
     torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend):
+    with torch.compiler.set_stance(force_backend=backend), torch._dynamo.config.patch(suppress_errors=False):
         yield made
 
 
@@ -34,7 +33,6 @@ def test_compiled_ppo_gives_the_same_run_and_stops_compiling_as_lengths_change(f
     tiny.assert_same_run(tmp_path / "out", tmp_path / "plain")
     assert len({step["rollout/answer_length"] for step in steps[2:]}) > 2
     assert 0 < counts[1] == counts[-1]
-    assert counters["frames"]["ok"] == counters["frames"]["total"]  # none has fallen back to the plain code
 
 
 def test_auto_compiles_only_a_long_run_on_a_gpu():

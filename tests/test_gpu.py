@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from torch._dynamo.utils import counters
 
 from tercet.data.packing import pack
 from tercet.rollout.decoder import Decoder
@@ -60,8 +59,8 @@ def test_ppo_learns(backend, flags):
     assert backend == "deepspeed" or max(step["rollout/logprob_gap"] for step in steps) < 0.05
 
 
+@torch._dynamo.config.patch(suppress_errors=False)
 def test_a_compiled_run_keeps_its_graph_and_its_logprobs(flags, capsys):
     steps = tiny.run("rlhf", **flags["rlhf"] | {"max_steps": 4, "ppo_epochs": 2, "top_p": 0.95}, compile="true")[1:]
     assert "as a CUDA graph" in capsys.readouterr().out
     assert max(step["rollout/logprob_gap"] for step in steps) < 0.05
-    assert counters["frames"]["ok"] == counters["frames"]["total"] > 0

@@ -82,7 +82,7 @@ def test_only_the_stop_tokens_of_the_generation_config_count(backend, world, fla
         settings = flags["rlhf"] | {"actor_model_name_or_path": actor, "rollout_backend": backend}
         with tiny.ppo(**settings) as (roles, questions):
             assert isinstance(roles.actor.engine, DeepSpeedHybridEngine)
-            rollouts.append(roles.actor.answer(questions[:1] * 24, [0]))
+            rollouts.append(roles.actor.answer([questions[0]] * 24, [0]))
         tiny.run("rlhf", **settings | {"max_steps": 1, "output_dir": tmp_path / f"{name}_out"})
     plain, greedy, stopped = ([example.chosen for example in rollout.examples] for rollout in rollouts)
     assert plain == greedy
@@ -203,7 +203,7 @@ def test_nan_in_the_padding_changes_nothing(flags):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_answer_of_eos_alone_is_scored_and_trained_on(backend, flags, tmp_path):
-    rows = [{"prompt": f"Say {n}", "chosen": ""} for n in range(64)]
+    rows = [{"prompt": f"Say {n}", "chosen": "<eos>"} for n in range(64)]
     silent = {"data_path": tiny.write_rows(tmp_path / "silent.jsonl", rows), "output_dir": tmp_path / "silent"}
     tiny.run("sft", **flags["sft"] | silent | {"max_steps": 40, "learning_rate": 1e-2})
     settings = {"actor_model_name_or_path": tmp_path / "silent", "data_path": silent["data_path"], "top_k": 1}

@@ -30,7 +30,7 @@ def parse(kind: type[Config], arguments: list[str], program: str, speak: bool = 
         if get_origin(types.get(name)) is tuple and given.count(name) > 1:
             raise UsageError(f"--{name} is given twice, and the second would replace the first. Write --{name} A B.")
     keys = types | deepspeed_chat.flag_types(kind)
-    leading = [flag for path in found.config for flag in _flags_from(path, keys)]
+    leading = [flag for path in found.config for flag in flags_from(path, keys)]
     inherited, arguments = deepspeed_chat.take_flags(kind, leading + arguments)
     config = tyro.cli(
         kind,
@@ -60,7 +60,7 @@ def _expanded(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
 
 
-def _flags_from(path: Path, types: dict[str, Any]) -> list[str]:
+def flags_from(path: Path, types: dict[str, Any]) -> list[str]:
     try:
         text = path.read_bytes()
         settings = yaml.safe_load(text) or {}
@@ -78,11 +78,11 @@ def _flags_from(path: Path, types: dict[str, Any]) -> list[str]:
             cure = f"Did you mean {close[0]}?" if close else "See --help for the keys."
             raise UsageError(f"--config {path} has an unknown key, {key}. {cure}")
         if value is not None:
-            flags += _flag(key, value, types[key])
+            flags += as_flag(key, value, types[key])
     return flags
 
 
-def _flag(key: str, value: Any, expected: Any) -> list[str]:
+def as_flag(key: str, value: Any, expected: Any) -> list[str]:
     if expected is bool and isinstance(value, bool):
         return [f"--{key}" if value else f"--no_{key}"]
     if isinstance(value, list) and get_origin(expected) is tuple:

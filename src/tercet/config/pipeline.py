@@ -11,7 +11,7 @@ import yaml
 from tyro.conf import Suppress
 
 from tercet.config.errors import UsageError
-from tercet.config.parse import _flag, _flags_from, parse
+from tercet.config.parse import as_flag, flags_from, parse
 from tercet.config.rlhf import RlhfConfig
 from tercet.config.supervised import RewardConfig, SftConfig
 from tercet.config.tools import CompareConfig
@@ -112,7 +112,7 @@ def _chained(config: PipelineConfig, sections: dict[str, Flags]) -> dict[str, li
     commands: dict[str, Flags] = {}
     for name, flags in sections.items():
         settings = {**models[name], "output_dir": Path(config.output_dir, name)}
-        commands[name] = {key: _flag(key, value, TYPES[name][key]) for key, value in settings.items()}
+        commands[name] = {key: as_flag(key, value, TYPES[name][key]) for key, value in settings.items()}
         if name == "compare":
             commands[name] = _from_step_3(commands["rlhf"], flags) | commands[name]
         elif not flags.get("data_path"):
@@ -130,7 +130,7 @@ def _from_step_3(third: Flags, own: Flags) -> Flags:
 
 def _from_file(path: Path) -> Flags:
     types = {key: kind for section in TYPES.values() for key, kind in section.items()}
-    flags = _grouped(_flags_from(path, types | TYPES["sft"] | {"num_gpus": int} | dict.fromkeys(SECTIONS, dict)))
+    flags = _grouped(flags_from(path, types | TYPES["sft"] | {"num_gpus": int} | dict.fromkeys(SECTIONS, dict)))
     for key, node in root.value if flags and (root := yaml.compose(path.read_bytes())) else ():
         if (section := key.value) not in SECTIONS or section not in flags:
             continue
@@ -140,7 +140,7 @@ def _from_file(path: Path) -> Flags:
         if twice := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"--config {path} sets {twice[0]} twice under {section}. Keep one.")
         for name, value in json.loads(flags.pop(section)[0].partition("=")[2]).items():
-            flags[f"{section}.{name}"] = [] if value in (None, []) else _flag(name, value, TYPES[section].get(name))
+            flags[f"{section}.{name}"] = [] if value in (None, []) else as_flag(name, value, TYPES[section].get(name))
     return flags
 
 

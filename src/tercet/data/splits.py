@@ -63,7 +63,8 @@ def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
         taken = rows[(start <= rows.column("step")) & (rows.column("step") < end)]
         selection.train_parts.append(taken)
         selection.held_out_parts.append(held_out)
-        selection.shares.append(Share(config.name, source.name, source.digest, start, end))
+        holds_out = bool(source.test) or not config.eval_data_path
+        selection.shares.append(Share(config.name, source.name, source.digest, start, end, holds_out))
         note = f"{name}: {len(taken):,} of {len(source.train):,} rows"
         note += f" (--data_split {config.whole_split} gives this step all)" * (end - start < 1)
         note += f", {len(held_out):,} held out" if held_out else ""

@@ -175,6 +175,6 @@ class Encoder:
 
 
 def _both_answers(example: Example) -> list[str]:
-    if not example.chosen or example.rejected is None:
+    if example.chosen is None or example.rejected is None:
         raise Dropped("not two answers to one prompt")
     return [example.chosen, example.rejected]

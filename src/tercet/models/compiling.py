@@ -5,14 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._dynamo
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tercet.config.base import StepConfig
 
 # Trained weights times tokens per rank. It is about five minutes of an H100, of which compiling saves about a fifth.
 WORK_THAT_REPAYS = 2e16
-# Each model, with and without a gradient and an adapter, needs its own graphs of the same code. Torch's limit is 8.
-MAX_GRAPHS = 64
+
+# Each model, with and without a gradient and an adapter, needs its own graphs of the same code. The default is 8.
+torch._dynamo.config.recompile_limit = 64
+torch._dynamo.config.specialize_float = True
+# Where Triton or a C compiler is missing, torch then warns and runs the plain code.
+torch._dynamo.config.suppress_errors = True
 
 
 def wants_compiling(config: StepConfig, device: str, work: float) -> bool:
@@ -21,9 +26,6 @@ def wants_compiling(config: StepConfig, device: str, work: float) -> bool:
 
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    settings = torch._dynamo.config
-    settings.recompile_limit, settings.specialize_float = MAX_GRAPHS, True
-    settings.suppress_errors = True  # where Triton or a C compiler is missing, torch warns and runs the plain code
     return torch.compile(function, dynamic=True)
 
 

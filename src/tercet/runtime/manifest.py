@@ -20,6 +20,8 @@ class Share:
     digest: str
     start: float
     end: float
+    holds_out: bool = True
+    """Whether the source's held-out prompts were left out first, as they are unless --eval_data_path is given."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from tercet.runtime.log import say
 from tercet.stages.common.formats import format_notes, template_of
 from tercet.stages.rlhf.actor import Actor, Rollout
 from tercet.stages.rlhf.functions import RewardFunction, load_function
-from tercet.stages.rlhf.reward_model import RewardModel, label_index
+from tercet.stages.rlhf.reward_model import RewardModel, label_index, own_format
 from tercet.stages.rlhf.roles import Stream
 from tercet.tools.comparison import Answer, show, summary
 from tercet.tools.held_out import rows_to_judge
@@ -111,9 +111,8 @@ def _compare(plan: Plan) -> dict[str, Any]:
     with explained("comparison"):
         rollouts, kls = _answer(plan)
         judges: dict[str, RewardModel | RewardFunction] = {}
-        if plan.reward:  # it reads text as it was trained to, whatever the models' format is
-            own_format = replace(plan.step, prompt_format="auto", chat_template_kwargs=None)
-            step = plan.step if plan.reward.deepspeed_chat_file else own_format
+        if plan.reward:
+            step = own_format(plan.reward, plan.step)
             judges[plan.reward.path] = frozen_reward_model(plan.reward, step, rollouts[0].examples)
         judges |= {function.name: function for function in plan.functions}
         answers = [_judged(rollout, kl, judges) for rollout, kl in zip(rollouts, kls, strict=True)]

@@ -88,10 +88,14 @@ def start_reward_model(run: Run[RlhfConfig], checkpoint: Checkpoint, critic: Sco
         with run.loading("reward"):
             scorer = load_scorer(checkpoint, config.dtype, label=label)
         run.freeze("reward", scorer)
-    # It reads text as it was trained to, whatever the actor's format is. DeepSpeed-Chat's takes both formats.
-    if not checkpoint.deepspeed_chat_file:
-        config = replace(config, prompt_format="auto", chat_template_kwargs=None)
-    return decoder_reward_model(scorer, checkpoint, config, run.selection.train, run.budget)
+    return decoder_reward_model(scorer, checkpoint, own_format(checkpoint, config), run.selection.train, run.budget)
+
+
+def own_format(checkpoint: Checkpoint, config: RlhfConfig) -> RlhfConfig:
+    """It reads text as it was trained to, whatever the actor's format is. DeepSpeed-Chat's takes both formats."""
+    return (
+        config if checkpoint.deepspeed_chat_file else replace(config, prompt_format="auto", chat_template_kwargs=None)
+    )
 
 
 def decoder_reward_model(
