@@ -229,7 +229,7 @@ def test_compare_asks_each_held_out_prompt_once_and_no_other(world, tool, seen, 
 def test_compare_knows_when_nothing_was_held_out(world, flags, tool, refusal):
     tiny.run("sft", **flags["sft"], eval_data_path=world.pairs)
     settings = {"model_name_or_path": [world.base, flags["sft"]["output_dir"]], "reward_fn": f"{tiny.REWARDS}:warm"}
-    assert str(world.pairs) in refusal("compare", **settings, data_path=world.demonstrations)
+    assert "in its sft step" in refusal("compare", **settings, data_path=world.demonstrations)
     out = tool("compare", **settings, eval_data_path=world.demonstrations, max_prompts=2, max_answer_seq_len=2).out
     assert "was trained on rows of" in out and "On 2 held-out prompts" in out
 
