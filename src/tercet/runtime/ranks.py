@@ -75,6 +75,9 @@ def leaving_on_error() -> Iterator[None]:
 def _tune_cpu() -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // _count_on_node()))
+    # oneDNN, and torch's wrapper of it, each keep 1,024 kernels. Every new token count adds some: gigabytes in all.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped anew and faulted in page by page, which takes a third of a step.
         m_trim_threshold, m_mmap_max = -1, -4
