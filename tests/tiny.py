@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -180,13 +181,14 @@ def shell(command, cwd=ROOT):
 @contextmanager
 def ppo(**settings):
     """Step 3's models and prompts as they are before the first rollout."""
-    config = parse(RlhfConfig, as_flags(settings | {"overwrite_output_dir": True}), "tercet rlhf")
+    config = parse(RlhfConfig, as_flags(settings), "tercet rlhf")
     inputs = open_inputs(config)
     run = prepare(config.fitted_to(128), inputs.roles(config))
     questions, _ = run.encode(Encoder.question, run.config.max_prompt_seq_len, "--max_prompt_seq_len")
     plan_roles(run, inputs, 10)
     with run.started(10):
         yield start_roles(run, inputs, questions, 10), questions
+    shutil.rmtree(run.folder)  # no run has been made there
 
 
 def weights(folder):
