@@ -148,6 +148,7 @@ def execute(command, folder):
 def report(title, timed, steps, usage):
     seconds, resident = usage
     means = {key[5:-8]: fmean(step[key] for step in steps) for key in steps[0] if key.endswith("_seconds")}
+    means.pop("evaluation", None)
     whole, each = means["step"], means.pop(timed)
     print(f"{title}: {each:.3f} s per {'rollout' if timed == 'generate' else 'update'} (mean of {len(steps)})")
     for phase, mean in means.items() if timed == "step" else ():
