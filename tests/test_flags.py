@@ -16,6 +16,7 @@ from tercet.config.parse import parse
 from tercet.config.rlhf import OldLogprobs, RlhfConfig
 from tercet.config.supervised import SftConfig
 from tercet.models import loading
+from tercet.stages.rlhf.algorithm import resolve
 
 REQUIRED = {"data_path": ("d",), "actor_model_name_or_path": "a", "reward_model_name_or_path": "r"}
 PASS, DETACHED, SAMPLER = OldLogprobs.RECOMPUTED, OldLogprobs.DETACHED, OldLogprobs.SAMPLER
@@ -159,7 +160,9 @@ def test_every_recipe_has_valid_flags():
         recipes = sorted((tiny.ROOT / "training" / folder / "configs").glob("*.yaml"))
         assert recipes
         for recipe in recipes:
-            assert parse(cli.COMMANDS[step][0], ["--config", str(recipe), "--data_path", "d"], step).name == step
+            config = parse(cli.COMMANDS[step][0], ["--config", str(recipe), "--data_path", "d"], step)
+            assert config.name == step
+            assert step != "rlhf" or resolve(config, 8, sampler_has_logprobs=True)
 
 
 def test_imports_run_one_way():

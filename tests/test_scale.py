@@ -54,7 +54,7 @@ def test_two_ranks_give_one_ranks_gradient_at_every_stage_with_and_without_lora(
 
 
 def test_under_zero_3_one_rank_may_end_at_once_while_the_other_writes_to_the_limit(flags, tmp_path):
-    rows = [{"prompt": "Hush", "chosen": ""}, {"prompt": "Talk", "chosen": " on" * 40}]
+    rows = [{"prompt": "Hush", "chosen": "<eos>"}, {"prompt": "Talk", "chosen": " on" * 40}]
     data = {"data_path": tiny.write_rows(tmp_path / "two.jsonl", rows), "eval_data_path": tmp_path / "two.jsonl"}
     bloom = tiny.save_model(tmp_path / "base", "bloom")
     runs = []

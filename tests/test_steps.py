@@ -46,7 +46,7 @@ def test_a_run_leaves_its_metrics_and_can_be_repeated_from_its_config(step, flag
     assert {name: board.Scalars(name)[-1].value for name in board.Tags()["scalars"]} | {"step": 3} == pytest.approx(
         metrics[-1], rel=1e-6
     )
-    assert bool(board.Tags()["tensors"]) == (step == "rlhf")
+    assert ("eval/samples/text_summary" in board.Tags()["tensors"]) == (step == "rlhf")
     assert yaml.safe_load((out / "config.yaml").read_text())["dtype"] == "fp32"
     again = tiny.run(step, config=out / "config.yaml", output_dir=tmp_path / "again")
     assert {name: value for name, value in again[-1].items() if "perf/" not in name}.items() <= metrics[-1].items()
