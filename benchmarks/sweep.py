@@ -17,7 +17,7 @@ BASE = WORKLOADS["W1"] if ON_GPU else Workload("ppo", "small", 64, answer_tokens
 SMALL_CACHE = """
 import tercet.cli, tercet.rollout.engine as engine
 real = engine.Decoder
-engine.Decoder = lambda policy, sampling, slots, *rest: real(policy, sampling, min(slots, 4), *rest)
+engine.Decoder = lambda policy, sampling, slots, *rest, **named: real(policy, sampling, min(slots, 4), *rest, **named)
 tercet.cli.main()
 """
 LONG = 10 * BASE.answer_tokens
