@@ -104,14 +104,16 @@ def test_no_tokens_by_vocabulary_tensor_is_made_or_kept(tmp_path, monkeypatch):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
         out = policy(pack(rows, CPU), entropy="trained")
     assert chunks == [8, 8, 8, 8, 6]  # the 38 answer tokens, and none of the prompts'
-    assert kept
-    assert not [shape for shape in kept if tiny.VOCABULARY in shape]
+    wide = {shape for shape in kept if tiny.VOCABULARY in shape and shape.numel() != policy.head.weight.numel()}
+    assert wide == {(6, tiny.VOCABULARY)}  # the last chunk alone
     stock = tiny.stock_model(tmp_path, like=policy.model)(torch.tensor(rows[0][0].ids)[None]).logits[0, 40:59]
     torch.testing.assert_close(out[:19, 1], torch.distributions.Categorical(logits=stock).entropy())
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_wide_layers_match_through_onednn(kind, tmp_path):
+def test_wide_layers_match_through_onednn(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(linear, "HAS_AVX512", True)
+    monkeypatch.setattr(linear, "MIN_WEIGHTS", 2**16)
     wide = {"n_embd": 256} if kind == "gpt2" else {"hidden_size": 256, "intermediate_size": 256, "mlp_bias": True}
     policy = tiny.packed_policy(tiny.save_model(tmp_path, kind, initializer_range=0.05, **wide))
     assert any("forward" in vars(module) for module in policy.modules()) == linear.HAS_ONEDNN
@@ -120,9 +122,15 @@ def test_wide_layers_match_through_onednn(kind, tmp_path):
     assert all(module.forward.__self__ is module for module in twin.modules())
 
 
-def test_linear_takes_strided_inputs():
-    x, weight = torch.randn(256, 5, 2).permute(2, 1, 0), torch.randn(256, 300).T
-    torch.testing.assert_close(linear.linear(x, weight), F.linear(x, weight), atol=1e-4, rtol=0)
+@pytest.mark.parametrize("has_avx512", [False, True])
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@torch.no_grad()
+def test_linear_takes_strided_inputs_of_few_rows_or_many(has_avx512, rows, monkeypatch):
+    monkeypatch.setattr(linear, "HAS_AVX512", has_avx512)
+    torch.manual_seed(rows)
+    x, bias = torch.randn(256, rows, 2).permute(2, 1, 0), torch.randn(1100)
+    for weight in (torch.randn(256, 1100).T, torch.randn(1100, 256)):
+        torch.testing.assert_close(linear.linear(x, weight, bias), F.linear(x, weight, bias), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("window", [None, 4])

@@ -1,6 +1,7 @@
-"""Matrix products through oneDNN for fp32 on an x86 CPU.
+"""Matrix products for fp32 on an x86 CPU, through oneDNN where that beats MKL, which is torch's choice.
 
-Torch sends them to MKL, which runs at half of oneDNN's speed on AMD processors.
+With AMD's AVX-512, oneDNN runs at twice MKL's speed. With AVX2 alone MKL is a tenth faster, except on the few rows of
+a decoding step.
 """
 
 import types
@@ -11,15 +12,23 @@ import torch.nn.functional as F
 from transformers.pytorch_utils import Conv1D
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Below this many weights, setting up oneDNN costs more than it saves.
-MIN_WEIGHTS = 2**16
+MIN_WEIGHTS = 2**16 if HAS_AVX512 else 2**18
+FEW_ROWS = 32
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, by the faster way."""
     if not _applies(weight) or not x.numel():
         return F.linear(x, weight, bias)
-    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+    if HAS_AVX512:
+        return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+    if torch.is_grad_enabled() or not weight.is_contiguous() or x.numel() > FEW_ROWS * x.shape[-1]:
+        return F.linear(x, weight, bias)
+    # Each library copies its second operand into a layout of its own, so that had better be the small one.
+    product = _onednn(weight, x.reshape(-1, x.shape[-1])).T.contiguous().view(*x.shape[:-1], -1)
+    return product if bias is None else product + bias
 
 
 def speed_up(model: torch.nn.Module) -> None:

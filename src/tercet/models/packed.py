@@ -159,10 +159,12 @@ class Policy(PackedModel):
         """[reads]; with the entropy, [reads, 2]."""
         hidden = run_padded(self.model, batch, "logits") if self.stock_head else self.hidden(batch)
         size = max(1, CHUNK_ELEMENTS[hidden.device.type] // self.text_config.vocab_size)
-        chunks = zip(hidden.split(size), batch.labels.split(size), strict=True)
-        # The backward pass recomputes each chunk's logits, so nothing of size tokens x vocabulary is kept.
-        read = partial(checkpoint, self.fused(Policy._read), self, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat([read(*chunk, entropy, temperature) for chunk in chunks])
+        *chunks, last = zip(hidden.split(size), batch.labels.split(size), strict=True)
+        read = partial(self.fused(Policy._read), self, entropy=entropy, temperature=temperature)
+        # The backward pass recomputes the logits of each chunk but the last, with which it starts. So nothing of size
+        # tokens x vocabulary is kept.
+        again = partial(checkpoint, read, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([*(again(*chunk) for chunk in chunks), read(*last)])
 
     def _read(
         self, hidden: torch.Tensor, labels: torch.Tensor, entropy: str | None, temperature: float | None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -55,12 +56,18 @@ def _truncated(probs: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     top_k = min(sampling.top_k, probs.shape[1])
     if not top_k and sampling.top_p == 1:
         return probs
-    ranked = probs.topk(top_k).values if top_k else probs.sort(descending=True).values
+    ranked = probs.topk(top_k).values if top_k else _descending(probs)
     least = ranked[:, -1:]
     if sampling.top_p < 1:
         mass = ranked.cumsum(-1)
         least = ranked.gather(1, (mass < sampling.top_p * mass[:, -1:]).sum(-1, keepdim=True))
     return probs * (probs >= least)
+
+
+def _descending(probs: torch.Tensor) -> torch.Tensor:
+    if probs.is_cpu:  # numpy's sort uses vector instructions, and finds no indices
+        return torch.from_numpy(np.sort(probs.numpy())).flip(1)
+    return probs.sort(descending=True).values
 
 
 @torch.compiler.disable  # it counts on integers wrapping around, which compiled code may take for impossible

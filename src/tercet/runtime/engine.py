@@ -9,7 +9,7 @@ from deepspeed import DeepSpeedConfig, DeepSpeedEngine
 from tercet.config.base import Optimization, StepConfig
 from tercet.config.deepspeed import OWN_KEYS, merged, read_settings
 from tercet.config.errors import UsageError
-from tercet.runtime import shards
+from tercet.runtime import ranks, shards
 
 Engine = TypeVar("Engine", bound=DeepSpeedEngine)
 Settings = dict[str, Any]
@@ -81,6 +81,8 @@ def start_engine(
     engine = _construct(kind, model, settings, optimizer=optimizer, lr_scheduler=schedule)
     if not engine.zero_optimization():  # in 16 bits DeepSpeed has taken an empty step, which would skew Adam's first
         optimizer.state.clear()
+    if ranks.count() == 1:  # DeepSpeed would still copy all gradients into one buffer, sum it over one rank, and back
+        engine.allreduce_no_retain = lambda *_, **__: None
     return engine
 
 
