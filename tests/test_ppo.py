@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from deepspeed import DeepSpeedHybridEngine
+from deepspeed import DeepSpeedEngine, DeepSpeedHybridEngine
 from deepspeed.ops.transformer.inference.op_binding.workspace import WorkspaceOp
 from safetensors.torch import save_file
 
@@ -18,6 +18,7 @@ from tercet.data.tokens import Encoder
 from tercet.stages.common.passes import infer
 from tercet.stages.rlhf.experience import make_experience
 from tercet.stages.rlhf.loop import iterate
+from tercet.stages.rlhf.reward_model import RewardModel
 from tercet.stages.rlhf.update import learn
 from tercet.tools import reviews
 
@@ -264,6 +265,22 @@ def test_the_reward_models_scale_does_not_change_the_update(world, flags, tmp_pa
     assert large["reward/mean"] == pytest.approx(50 * plain["reward/mean"], rel=1e-3)
     for name in ("actor/grad_norm", "critic/loss", "critic/grad_norm"):
         assert large[name] == pytest.approx(plain[name], rel=1e-3)
+
+
+@pytest.mark.parametrize(("answers", "expected"), [(64, 32), (1600, 100), (10**6, 512)])
+def test_a_longer_run_standardises_on_more_answers(answers, expected, flags, monkeypatch):
+    def stop(_, examples):
+        raise StopIteration(len(examples))
+
+    monkeypatch.setattr(RewardModel, "calibrate", stop)
+    with pytest.raises(StopIteration) as stopped:
+        tiny.run("rlhf", **flags["rlhf"] | tiny.batch("rlhf", 8) | {"max_steps": answers // 8})
+    assert stopped.value.value == expected
+
+
+def test_one_rank_does_not_copy_its_gradients_to_sum_them(flags, monkeypatch):
+    monkeypatch.setattr(DeepSpeedEngine, "allreduce_bucket", lambda *_, **__: pytest.fail("copied"))
+    assert tiny.run("rlhf", **flags["rlhf"])[-1]["actor/grad_norm"] > 0
 
 
 def test_a_reward_model_with_another_vocabulary_leaves_the_critic_to_the_actor(flags, tmp_path, capsys):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+import numpy as np
 from deepspeed import DeepSpeedEngine
 
 from tercet.config.errors import UsageError
@@ -32,8 +33,9 @@ from tercet.stages.rlhf.inputs import Inputs
 from tercet.stages.rlhf.reward_model import start_reward_model
 from tercet.stages.rlhf.rewards import Rewards
 
-# Answers of the first policy from which a reward model's mean and spread are taken.
-CALIBRATION_ANSWERS = 32
+# A reward model's mean and spread are taken from this share of the run's answers, within these bounds. An error in the
+# spread changes the KL's price in proportion, and with 32 answers it is about an eighth.
+CALIBRATION_SHARE, CALIBRATION_ANSWERS = 1 / 16, (32, 512)
 MAX_DEFAULT_WARMUP = 20
 
 
@@ -91,7 +93,8 @@ def start_roles(run: Run[RlhfConfig], inputs: Inputs, questions: Sequence[Questi
     rewards = Rewards(config, model, inputs.functions)
     if model:
         if "reward_mean" not in values:
-            (indices,) = batches(len(questions), CALIBRATION_ANSWERS, config.seed, CALIBRATION_ANSWERS)
+            count = int(np.clip(CALIBRATION_SHARE * rollouts * run.start.global_batch[0], *CALIBRATION_ANSWERS))
+            (indices,) = batches(len(questions), count, config.seed, count)
             model.calibrate(actor.answer([questions[n] for n in indices], [config.seed, Stream.CALIBRATION]).examples)
         model.mean, model.std = values.setdefault("reward_mean", model.mean), values.setdefault("reward_std", model.std)
         say("scores", f"standardised by the first policy's mean {model.mean:.3g} and spread {model.std:.3g}")
