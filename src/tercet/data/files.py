@@ -144,13 +144,24 @@ def _table(lines: Iterator[str], path: Path) -> Rows:
                     f"{path}, row {number}, has {len(cells)} cells, and the header has {len(header)}. Put a cell that "
                     f"holds {delimiter!r} in quotes, and remove any title above the header."
                 )
+            elif delimiter == "\t" and _are_whole_rows("\t".join(cells).split("\n"), len(header)):
+                raise _stray_quote(path, number, "a quoted cell takes in whole rows")
             elif cells[: len(header)] == header or not any(cells):
                 yield number, {}
             else:
                 pairs = itertools.zip_longest(header, cells[: len(header)], fillvalue="")
                 yield number, {name: cell for name, cell in pairs if name.strip()}
     except csv.Error as error:
-        raise UsageError(
-            f"{path}, row {number + 1}, has a stray or unclosed quote, or is too long ({error}). "
-            'Put the cell in quotes, and write each quote in it as "".'
-        ) from error
+        raise _stray_quote(path, number + 1, str(error)) from error
+
+
+def _are_whole_rows(lines: list[str], columns: int) -> bool:
+    """Many who write tabs quote nothing. Then a cell that opens with a quote runs on to one that ends with one."""
+    return len(lines) > 1 and columns > 1 and all(line.count("\t") == columns - 1 for line in lines)
+
+
+def _stray_quote(path: Path, row: int, cause: str) -> UsageError:
+    return UsageError(
+        f"{path}, row {row}, has a stray or unclosed quote, or is too long ({cause}). "
+        'Put the cell in quotes, and write each quote in it as "".'
+    )
