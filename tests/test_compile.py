@@ -6,12 +6,12 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 from tercet.config.supervised import SftConfig
-from tercet.models.compiling import WORK_THAT_REPAYS, wants_compiling
+from tercet.models.compiling import DYNAMO, WORK_THAT_REPAYS, wants_compiling
 from tercet.runtime.log import RunLog
 
 
 @pytest.fixture
-def graphs():
+def graphs(monkeypatch):
     made = []
 
     def backend(graph, inputs):
@@ -19,7 +19,8 @@ def graphs():
         return aot_eager(graph, inputs)
 
     torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend), torch._dynamo.config.patch(suppress_errors=False):
+    monkeypatch.setitem(DYNAMO, "suppress_errors", False)
+    with torch.compiler.set_stance(force_backend=backend):
         yield made
 
 

@@ -121,7 +121,7 @@ def test_a_command_line_with_every_flag_trains(step, theirs, tmp_path, capsys):
     cli.main([step, *arguments])
     plan, out = capsys.readouterr().out, tmp_path / "out"
 
-    inherited = {f"--{name}" for name in flag_types(cli.COMMANDS[step][0])} & set(arguments) - {"--deepspeed"}
+    inherited = {f"--{name}" for name in flag_types(cli.COMMANDS[step][0])} & set(arguments)
     answered = re.findall(r"--\w+", " ".join(re.findall(r"^(?:no effect|flag) +(--.*?):", plan, re.MULTILINE)))
     assert len(inherited) > 8
     assert {flag: answered.count(flag) for flag in inherited} == dict.fromkeys(inherited, 1)

@@ -8,7 +8,7 @@ import tiny
 
 from tercet.data.cache import Cache
 from tercet.data.encoded import encode_examples
-from tercet.data.layouts import Example, read_row
+from tercet.data.layouts import Example
 from tercet.data.messages import to_turns
 from tercet.data.named import ADAPTERS
 from tercet.data.sources import read_source
@@ -90,7 +90,7 @@ def test_each_layout_in_each_container_gives_the_same_tokens_and_masks(container
     ],
 )
 def test_no_part_of_a_prompt_is_lost(row):
-    assert read_row(row, "").up_to_last_answer() == Example([SYSTEM, USER], "good")
+    assert tiny.example(row).up_to_last_answer() == Example([SYSTEM, USER], "good")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_no_part_of_a_prompt_is_lost(row):
     ],
 )
 def test_what_a_row_is_read_as(row, example):
-    assert read_row(row, "") == example
+    assert tiny.example(row) == example
 
 
 @pytest.mark.parametrize(

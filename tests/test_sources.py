@@ -4,6 +4,9 @@ import csv
 import gzip
 import io
 import json
+import os
+import subprocess
+import sys
 from collections import Counter
 
 import datasets
@@ -94,6 +97,7 @@ def test_any_text_survives_a_table_and_an_array(tmp_path_factory, rows, delimite
         ("a.csv", b"prompt,chosen,,\nq,Yes, please,", "row 2, has 4 cells, and the header has 2"),
         ("a.csv", b"My data\nprompt,chosen\na,b", "title above the header"),
         ("a.csv", b'prompt,chosen\n"a,b\nc,d', "row 2, has a stray or unclosed quote"),
+        ("a.tsv", b'prompt\tchosen\nq\t"Hm\nHow tall?\t6\' 2"\n', "row 2, has a stray .* takes in whole rows"),
         ("a.csv", b"prompt,Prompt\na,b", "two columns named 'prompt'"),
         ("a.parquet", b"PAR1", "Check that it is whole"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Check that it is whole"),
@@ -211,3 +215,10 @@ def test_tercet_data_shows_the_layout_the_losses_and_the_trained_tokens(tmp_path
         with pytest.raises(SystemExit, match="2"):
             cli.main([*command[:2], *flags])
         assert message in capsys.readouterr().err
+
+
+def test_rows_are_printed_as_utf8_in_any_locale(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "안녕"}))
+    plain = os.environ | {"PYTHONIOENCODING": "ascii"}
+    printed = subprocess.check_output([sys.executable, "-m", "tercet", "data", path, "--jsonl"], env=plain)
+    assert json.loads(printed)["prompt"] == "안녕"

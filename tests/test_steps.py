@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from tercet.data.layouts import read_row
 from tercet.runtime.log import RunLog
 from tercet.runtime.manifest import read_manifest
 from tercet.stages.rlhf.loop import iterate
@@ -116,7 +115,7 @@ def test_later_steps_follow_step_1s_format(flags, tmp_path):
         tiny.run("sft", **flags["sft"] | data | first | {"output_dir": tmp_path / name})
         with tiny.ppo(**flags["rlhf"] | data | {"actor_model_name_or_path": tmp_path / name}) as (roles, _):
             template = roles.actor.template
-        assert template.prompt_text(template.prompt(read_row(rows[1], ""))) == expected
+        assert template.prompt_text(template.prompt(tiny.example(rows[1]))) == expected
 
 
 def test_bloom_goes_through_the_three_steps_on_the_fallback(flags, tmp_path, capsys):

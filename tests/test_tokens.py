@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tercet.config.errors import UsageError
-from tercet.data.layouts import Example, read_row
+from tercet.data.layouts import Example
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder
 
@@ -189,14 +189,14 @@ def test_a_template_without_a_system_role_or_repeated_speakers_loses_no_text():
     roles = "system", "user", "user", "assistant"
     row = {"messages": [{"role": role, "content": text} for role, text in zip(roles, "SABC", strict=True)]}
     encoder = Encoder(template("strict"), 99)
-    assert whole_text(encoder, read_row(row, "")) == "<bos><turn>user:S\n\nA\n\nB<end><turn>assistant:C<end>"
-    assert trained_text(encoder, read_row(row, "")) == "C<end>"
+    assert whole_text(encoder, tiny.example(row)) == "<bos><turn>user:S\n\nA\n\nB<end><turn>assistant:C<end>"
+    assert trained_text(encoder, tiny.example(row)) == "C<end>"
 
 
 def test_a_conversation_may_open_with_the_assistant_under_a_strict_template():
     roles = "assistant", "user", "assistant"
     row = {"messages": [{"role": role, "content": text} for role, text in zip(roles, "ABC", strict=True)]}
-    assert trained_text(Encoder(template("strict"), 99), read_row(row, "")) == "A<end>C<end>"
+    assert trained_text(Encoder(template("strict"), 99), tiny.example(row)) == "A<end>C<end>"
 
 
 def test_what_a_template_opens_or_drops_is_neither_doubled_nor_lost():
@@ -216,7 +216,7 @@ def tool_use(calls):
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
     turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": None, "tool_calls": [call] * calls}]
     turns += [{"role": "tool", "content": "RESULT"}, {"role": "assistant", "content": "Two."}]
-    return read_row({"messages": turns, "tools": '[{"name": "add", "description": "ADDS"}]'}, "")
+    return tiny.example({"messages": turns, "tools": '[{"name": "add", "description": "ADDS"}]'})
 
 
 @pytest.mark.parametrize(
@@ -236,11 +236,11 @@ def test_tool_calls_are_the_templates_own_or_else_json_text(style, calls, traine
 
 def test_a_turn_of_weight_0_is_shown_and_not_learnt():
     turns = dialogue("s", "q1", "poor", "q2", "good", "q3", "poor")
-    example = read_row({"messages": [t | {"weight": 0} if t["content"] == "poor" else t for t in turns]}, "")
+    example = tiny.example({"messages": [t | {"weight": 0} if t["content"] == "poor" else t for t in turns]})
     encoder = Encoder(template("llama3"), 999)
     assert (trained_text(encoder, example), whole_text(encoder, example).count("poor")) == ("good<end>", 1)
 
 
 @pytest.mark.parametrize("text", ["Once upon", "<bos>Once upon<eos>"])
 def test_plain_text_is_learnt_whole_and_outside_the_template(text):
-    assert trained_text(Encoder(template("llama3"), 99), read_row({"text": text}, "")) == "Once upon<eos>"
+    assert trained_text(Encoder(template("llama3"), 99), tiny.example({"text": text})) == "Once upon<eos>"

@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 from tercet import cli
 from tercet.config.parse import parse
 from tercet.config.rlhf import RlhfConfig
+from tercet.data.layouts import recognise
 from tercet.data.packing import Tokens
 from tercet.data.tokens import Encoder
 from tercet.models.loading import load_policy, open_checkpoint
@@ -232,3 +233,8 @@ def for_each_model(step, **settings):
 def batch(step, rows):
     names = ["generation", "training"] if step == "rlhf" else ["train"]
     return {f"per_device_{name}_batch_size": rows for name in names}
+
+
+def example(row):
+    reading = recognise(row, "", {})
+    return reading and reading.example

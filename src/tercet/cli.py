@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -42,11 +43,12 @@ GRACE_SECONDS = 20
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # The launcher's --local_rank repeats the LOCAL_RANK variable, and --deepspeed asks for what is always so.
+    # The launcher's --local_rank repeats the LOCAL_RANK variable.
     launcher = argparse.ArgumentParser(prog="tercet", add_help=False, allow_abbrev=False)
     launcher.add_argument("--local_rank", "--local-rank")
-    launcher.add_argument("--deepspeed", action="store_true")
     _, arguments = launcher.parse_known_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # what is piped on is UTF-8, as every file is, in any locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         with suppress(NothingToDo):
@@ -98,9 +100,8 @@ def _dispatch(arguments: list[str], speak: bool) -> None:
 def _quieten_libraries() -> None:
     # A filter, since DeepSpeed sets its logger's level, and logs, while it is being imported.
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
-    warnings.filterwarnings(
-        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
-    )  # as DeepSpeed calls it
+    # DeepSpeed makes these calls.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     import huggingface_hub.utils
     import transformers
 

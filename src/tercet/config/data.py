@@ -17,7 +17,7 @@ class DataConfig:
     data_columns: tuple[str, ...] = ()
     """Your names for the columns, such as prompt=Title chosen=Body."""
     model_name_or_path: str | None = None
-    """The model whose tokenizer and template apply. Unset, lengths are in bytes."""
+    """The model whose tokenizer and template apply. Unset, four bytes count as a token."""
     tokenizer_name_or_path: str | None = None
     """The tokenizer for a model folder that has none."""
     max_seq_len: int | None = None

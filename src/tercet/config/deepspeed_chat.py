@@ -34,7 +34,6 @@ FLAGS = {
     "deepspeed": Flag(ALL, bool, "every run is on DeepSpeed"),
     "deepscale": Flag(ALL, bool, "every run is on DeepSpeed"),
     "deepscale_config": Flag(ALL, str, now="deepspeed_config"),
-    "local_rank": Flag(ALL, int, "the launcher's LOCAL_RANK variable gives it"),
     "compute_fp32_loss": Flag(ALL, bool, "losses are always computed in fp32"),
     "only_optimize_lora": Flag(ALL, bool, "LoRA always freezes the backbone"),
     "lora_learning_rate": Flag(SUPERVISED, float, "--lora_dim is 0"),

@@ -1,13 +1,20 @@
 """The flags of step 3 that say what is optimised: rewards, advantages, losses and the KL."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tercet.config.base import StepConfig
 from tercet.config.errors import UsageError
 
 LEARNED_REWARD_KL_COEF = 0.05
+
+
+def reward_path_in(flags: Mapping[str, Any]) -> str | None:
+    """Without a reward model or function, the critic's checkpoint gives the reward too, as in DeepSpeed-Chat."""
+    critic = None if flags.get("reward_fn") else flags.get("critic_model_name_or_path")
+    return flags.get("reward_model_name_or_path") or critic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +130,7 @@ class ObjectiveConfig(StepConfig):
 
     @property
     def reward_path(self) -> str | None:
-        return self.reward_model_name_or_path or (None if self.reward_fn else self.critic_model_name_or_path)
+        return reward_path_in(vars(self))
 
     @property
     def first_kl_coef(self) -> float:
@@ -143,7 +150,6 @@ class ObjectiveConfig(StepConfig):
     def idle_flags(self, ranks: int) -> dict[str, str]:
         idle = super().idle_flags(ranks)
         for applies, reason, flags in (
-            (not self.reward_path, "there is no reward model", "reward_label"),
             (not self.first_kl_coef, "there is no KL term", "kl_in kl_estimator"),
             (not self.adaptive_kl_target, "--adaptive_kl_target is not given", "adaptive_kl_horizon"),
             (self.tis_mode != "mask", "only --tis_mode mask has a floor", "tis_imp_ratio_floor"),

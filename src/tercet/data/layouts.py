@@ -181,11 +181,6 @@ class Reading(NamedTuple):
     """The row's columns that went into the example."""
 
 
-def read_row(row: Any, place: str, renamed: Mapping[str, str] = {}) -> Example | None:
-    reading = recognise(row, place, renamed)
-    return reading.example if reading else None
-
-
 def recognise(row: Any, place: str, renamed: Mapping[str, str]) -> Reading | None:
     """None for a blank row. `place` names the file and the row, and `renamed` has the user's name for a column."""
     if not isinstance(row, dict):

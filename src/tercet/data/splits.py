@@ -4,6 +4,7 @@ A row's side of every split is a hash of its first user turn. So it depends on n
 and one prompt's rows stay together, also across files.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,22 +44,26 @@ def cache_of(config: StepConfig) -> Cache:
     return Cache(config.data_output_path, config.preprocessing_num_workers)
 
 
-def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
-    selection, uncut = Selection(), getattr(config, "sft_only_data_path", ())
-    names = [*config.data_path, *uncut, *config.eval_data_path]
+def read_sources(config: StepConfig, names: Sequence[str]) -> dict[str, Source]:
+    """Each must suit the step."""
     sources = {name: read_source(name, config.data_columns, cache_of(config)) for name in names}
     check_columns(config.data_columns, list(sources.values()))
     for name, source in sources.items():
         if reason := source.unsuited(config.number):
             raise UsageError(f"{name} {reason}.")
+    return sources
+
+
+def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
+    selection, uncut = Selection(), getattr(config, "sft_only_data_path", ())
+    names = [*config.data_path, *uncut, *config.eval_data_path]
+    sources = read_sources(config, names)
     selection.digests = [sources[name].digest for name in names]
 
     for number, name in enumerate([*config.data_path, *uncut]):
         source = sources[name]
-        rows, held_out = (source.train, source.test) if source.test else hold_out(source.train)
-        if config.eval_data_path:
-            rows, held_out = source.train, source.test[:0]
-        used = [share for share in earlier if source.name == share.source or source.digest == share.digest]
+        rows, held_out = (source.train, source.test[:0]) if config.eval_data_path else hold_out(source)
+        used = [share for share in earlier if share.is_of(source.name, source.digest)]
         start, end = _bounds(config, source, bool(used)) if number < len(config.data_path) else (0.0, 1.0)
         taken = rows[(start <= rows.column("step")) & (rows.column("step") < end)]
         selection.train_parts.append(taken)
@@ -87,9 +92,11 @@ def select_rows(config: StepConfig, earlier: list[Share]) -> Selection:
     return selection
 
 
-def hold_out(rows: Examples) -> tuple[Examples, Examples]:
+def hold_out(source: Source) -> tuple[Examples, Examples]:
     """Taken before the steps get their shares, so that no step trains on what another holds out."""
-    hashes = rows.column("held out")
+    if source.test:
+        return source.train, source.test
+    rows, hashes = source.train, source.train.column("held out")
     prompts = np.unique(hashes)
     count = min(max(1, round(HELD_OUT_SHARE * len(prompts))), MAX_HELD_OUT_PROMPTS, len(prompts) - 1)
     return rows[hashes >= prompts[count]], rows[hashes < prompts[count]]

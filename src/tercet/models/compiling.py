@@ -13,11 +13,11 @@ from tercet.config.base import StepConfig
 # Trained weights times tokens per rank. It is about five minutes of an H100, of which compiling saves about a fifth.
 WORK_THAT_REPAYS = 2e16
 
-# Each model, with and without a gradient and an adapter, needs its own graphs of the same code. The default is 8.
-torch._dynamo.config.recompile_limit = 64
-torch._dynamo.config.specialize_float = True
-# Where Triton or a C compiler is missing, torch then warns and runs the plain code.
-torch._dynamo.config.suppress_errors = True
+DYNAMO = {
+    "recompile_limit": 64,  # each model, with and without a gradient and an adapter, needs graphs of the same code
+    "specialize_float": True,
+    "suppress_errors": True,  # where Triton or a C compiler is missing, torch then warns and runs the plain code
+}
 
 
 def wants_compiling(config: StepConfig, device: str, work: float) -> bool:
@@ -26,6 +26,7 @@ def wants_compiling(config: StepConfig, device: str, work: float) -> bool:
 
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch._dynamo.config.load_config(DYNAMO)
     return torch.compile(function, dynamic=True)
 
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from statistics import fmean
 
+from tercet.config.objective import reward_path_in
 from tercet.runtime.results import Record, Results
 from tercet.runtime.text import number
 
@@ -17,11 +18,7 @@ SHORT_ANSWER = 8
 
 class Health:
     def __init__(self, results: Results) -> None:
-        self.flags = flags = results.flags
-        self.learned_reward = bool(
-            flags.get("reward_model_name_or_path")
-            or (flags.get("critic_model_name_or_path") and not flags["reward_fn"])
-        )
+        self.flags, self.learned_reward = results.flags, bool(reward_path_in(results.flags))
         self.history: defaultdict[str, list[float]] = defaultdict(list)
         self.judged: list[Record] = []
         self.warnings: dict[str, str] = {}

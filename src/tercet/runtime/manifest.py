@@ -23,6 +23,10 @@ class Share:
     holds_out: bool = True
     """Whether the source's held-out prompts were left out first, as they are unless --eval_data_path is given."""
 
+    def is_of(self, source: str, digest: str) -> bool:
+        """A file that was edited keeps its name, and one that was moved keeps its digest."""
+        return source == self.source or digest == self.digest
+
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:

@@ -1,14 +1,19 @@
 """Text and numbers as they are shown to people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from tercet.config.errors import first_line
 
 
-def printable(text: str) -> str:
-    """Text on one line, with nothing in it that a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def printable(text: str, keep: str = "") -> str:
+    """Text with nothing in it that a terminal would obey, not even a line break, but for the characters in `keep`."""
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
+def losses(counts: Mapping[str, int]) -> str:
+    """What follows a number of rows: how many were cut or dropped, and why."""
+    return "".join(f"; {count:,} {reason}" for reason, count in counts.items() if count)
 
 
 def number(value: float, digits: int = 3) -> str:

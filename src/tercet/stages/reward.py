@@ -7,6 +7,7 @@ from deepspeed import DeepSpeedEngine
 
 from tercet.algorithms.preference import pair_checks, pair_metrics
 from tercet.config.supervised import RewardConfig
+from tercet.data.order import evenly_spaced
 from tercet.data.packing import Row, row_costs, token_count
 from tercet.data.tokens import Encoder
 from tercet.models.export import export
@@ -48,7 +49,7 @@ def run(config: RewardConfig) -> None:
             return {**metrics, "pairs": count, "accuracy_low": low, "accuracy_high": high}
 
         fit(run, engine, log, pairs, objective, evaluate if held_out else dict)
-        scores = infer(scorer, pairs[:: max(1, len(pairs) // CALIBRATION_PAIRS)][:CALIBRATION_PAIRS], run.budget)
+        scores = infer(scorer, evenly_spaced(pairs, CALIBRATION_PAIRS), run.budget)
         manifest = replace(run.manifest, reward_mean=float(scores.mean()), reward_std=float(scores.std()))
         export(scorer, run.template, manifest, run.folder)
 

@@ -3,7 +3,6 @@
 import importlib
 import io
 import itertools
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +16,8 @@ from tercet.runtime.failures import explained
 from tercet.runtime.text import printable
 from tercet.stages.common.formats import format_notes, template_of
 from tercet.stages.rlhf.actor import Actor
-from tercet.tools.models import frozen_actor, idle_notes, open_model, start
+from tercet.stages.rlhf.inputs import open_model
+from tercet.tools.models import frozen_actor, idle_notes, start
 
 Exchange = tuple[str, str]
 """What the user said, and what the model answered."""
@@ -104,7 +104,7 @@ class _Stream:
 
     def show(self, text: str) -> None:
         if new := text[len(self.shown) :]:
-            print(re.sub(r"[^\n\t]+", lambda part: printable(part[0]), new), end="", flush=True)
+            print(printable(new, "\n\t"), end="", flush=True)
             self.shown = text
 
 

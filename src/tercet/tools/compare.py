@@ -11,6 +11,7 @@ from tercet.config.errors import UsageError
 from tercet.config.rlhf import RlhfConfig
 from tercet.config.tools import CompareConfig
 from tercet.data.layouts import Example
+from tercet.data.order import evenly_spaced
 from tercet.data.template import Template
 from tercet.data.tokens import Encoder, Question
 from tercet.models.loading import Checkpoint
@@ -21,11 +22,12 @@ from tercet.runtime.log import say
 from tercet.stages.common.formats import format_notes, template_of
 from tercet.stages.rlhf.actor import Actor, Rollout
 from tercet.stages.rlhf.functions import RewardFunction, load_function
+from tercet.stages.rlhf.inputs import open_model
 from tercet.stages.rlhf.reward_model import RewardModel, label_index, own_format
 from tercet.stages.rlhf.roles import Stream
 from tercet.tools.comparison import Answer, show, summary
 from tercet.tools.held_out import rows_to_judge
-from tercet.tools.models import frozen_actor, frozen_reward_model, idle_notes, open_model, start
+from tercet.tools.models import frozen_actor, frozen_reward_model, idle_notes, start
 
 FILE_NAME = "comparison.json"
 
@@ -81,13 +83,12 @@ def plan(config: CompareConfig) -> Plan:
         say("warning", f"{warning}; given as --data_path, only its held-out prompts are asked")
     # A prompt that several rows repeat would count as several independent trials.
     different = list({repr(row.prompt): row for row in rows}.values())
-    count = min(len(different), config.max_prompts)
-    asked = [different[n * len(different) // count] for n in range(count)]
+    asked = evenly_spaced(different, config.max_prompts)
     entrants = _entrants(checkpoints, asked, step)
     kept = [question.example for question in entrants[0].questions]
     for function in functions:
         function.check_rows(kept)
-    dropped = f"; {count - len(kept):,} dropped (too long, or no user turn)" * (len(kept) < count)
+    dropped = f"; {len(asked) - len(kept):,} dropped (too long, or no user turn)" * (len(kept) < len(asked))
     say("prompts", f"{len(kept):,} of {len(different):,} held out, from {', '.join(step.data_path)}{dropped}")
     return Plan(step, entrants, reward, functions)
 

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tercet.algorithms.preference import MATCHED_LENGTH
+from tercet.data.order import evenly_spaced
 from tercet.runtime.intervals import share_interval
 from tercet.runtime.text import printable
 
@@ -79,8 +80,7 @@ def show(result: dict[str, Any], shown_prompts: int) -> None:
     """A model's text goes in as `Text`, in which rich looks for no markup."""
     console, models, rows = Console(highlight=False), result["models"], result["prompts"]
     names = [Text(printable(model["model"])) for model in models]
-    count = min(shown_prompts, len(rows))
-    for row in (rows[n * len(rows) // count] for n in range(count)):
+    for row in evenly_spaced(rows, shown_prompts):
         console.print(Text(f"\n{_shortened(row['prompt'])}", "bold"))
         table = Table(*(Column(name, ratio=1, overflow="fold") for name in names), box=box.SQUARE, expand=True)
         table.add_row(*(Text(_shortened(answer["text"])) for answer in row["answers"]))
@@ -110,4 +110,4 @@ def _verdict(rate: dict[str, float]) -> str:
 
 def _shortened(text: str) -> str:
     text = text.strip()
-    return "\n".join(map(printable, text[:SHOWN_CHARACTERS].split("\n"))) + "..." * (len(text) > SHOWN_CHARACTERS)
+    return printable(text[:SHOWN_CHARACTERS], "\n") + "..." * (len(text) > SHOWN_CHARACTERS)

@@ -14,7 +14,9 @@ import yaml
 from tercet.config.demo import DemoConfig
 from tercet.config.errors import UsageError, first_line
 from tercet.config.pipeline import parse_pipeline
+from tercet.data.order import evenly_spaced
 from tercet.runtime.intervals import standard_error
+from tercet.runtime.results import read_results
 from tercet.runtime.text import printable
 from tercet.tools import pipeline, reviews
 
@@ -83,32 +85,30 @@ def _write(path: Path, text: str) -> str:
     return str(path)
 
 
-def _read(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def _report(folder: Path, judge: Any) -> None:
-    samples = _read(folder / "rlhf" / "samples.jsonl")
+    results = {step: read_results(folder / step) for step in SETTINGS}
+    answers = results["rlhf"].answers()
+    samples = [sample for pair in answers for sample in pair]
     for sample, labels in zip(samples, judge([sample["answer"] for sample in samples]), strict=True):
         sample["judge"] = next(label["score"] for label in labels if label["label"] == "POSITIVE")
-    before, after = ([s for s in samples if s["step"] == end["step"]] for end in (samples[0], samples[-1]))
 
     print("\nHeld-out answers, each with the judge's probability that it is positive:\n")
-    for old, new in list(zip(before, after, strict=True))[:: len(before) // SHOWN_ANSWERS + 1]:
+    for old, new in evenly_spaced(answers, SHOWN_ANSWERS):
         print(printable(old["prompt"]))
         print(f"  before PPO  {old['judge']:.2f}  {printable(old['answer'])}")
         print(f"  after PPO   {new['judge']:.2f}  {printable(new['answer'])}")
 
     print(f"\n{'Held out':<36}{'before':>8}{'after':>8}")
     for title, step, name in (("1. loss", "sft", "eval/loss"), ("2. pair accuracy", "reward", "eval/accuracy")):
-        first, *_, last = _read(folder / step / "metrics.jsonl")
+        first, *_, last = results[step].evaluations
         print(f"{title:<36}{first[name]:8.2f}{last[name]:8.2f}")
     for title, name in (("3. reward model's score", "score"), ("3. judge, unseen in training", "judge")):
-        olds, news = ([sample[name] for sample in side] for side in (before, after))
-        gains = [new - old for old, new in zip(olds, news, strict=True)]
+        olds, news = ([sample[name] for sample in side] for side in zip(*answers, strict=True))
+        gains = [new[name] - old[name] for old, new in answers]
         gain = f"{statistics.fmean(gains):+.2f}, standard error {standard_error(gains):.2f}"
         print(f"{title:<36}{statistics.fmean(olds):8.2f}{statistics.fmean(news):8.2f}    {gain}")
-    kl = _read(folder / "rlhf" / "metrics.jsonl")[-1]["eval/kl"]
+    kl = results["rlhf"].evaluations[-1]["eval/kl"]
     print(f"{'3. KL to step 1, nats per answer':<36}{'':8}{kl:8.2f}")
     tensorboard = Path(sys.executable).with_name("tensorboard")
     print(f"\nSee the curves with: {shlex.join([str(tensorboard), '--logdir', str(folder)])}")
+    print("and open http://localhost:6006/#custom_scalars")

@@ -8,13 +8,14 @@ from tercet.config.tools import ToolConfig
 from tercet.data.layouts import Example
 from tercet.data.template import Template
 from tercet.models.export import stop_tokens
-from tercet.models.loading import Checkpoint, load_classifier, load_policy, load_scorer, open_checkpoint
+from tercet.models.loading import Checkpoint, load_classifier, load_policy, load_scorer
 from tercet.models.memory import MAX_BUDGET, choose_dtype
 from tercet.models.probe import choose_path
 from tercet.rollout.engine import Frozen
 from tercet.rollout.sampling import Sampling
 from tercet.runtime import ranks
 from tercet.stages.rlhf.actor import Actor
+from tercet.stages.rlhf.inputs import idle_model_flags
 from tercet.stages.rlhf.reward_model import RewardModel, decoder_reward_model, label_index
 
 
@@ -26,19 +27,9 @@ def start(config: ToolConfig) -> RlhfConfig:
     return replace(step, dtype=choose_dtype(step, None), max_tokens_per_micro_batch=budget)  # type: ignore[arg-type]
 
 
-def open_model(path: str, config: ToolConfig) -> Checkpoint:
-    return open_checkpoint(path, config.tokenizer_name_or_path, prefer_own=True)
-
-
 def idle_notes(step: RlhfConfig, models: list[Checkpoint], reward: Checkpoint | None) -> Iterator[tuple[str, str]]:
     """A line on each flag that was given and that these models have no use for."""
-    idle = {}
-    if not any(model and model.tokenizer_path for model in (*models, reward)):
-        idle["tokenizer_name_or_path"] = "every model has a tokenizer of its own"
-    if not reward:
-        idle["reward_label"] = "there is no reward model"
-    if not reward or not reward.deepspeed_chat_file:
-        idle |= dict.fromkeys(("add_eot_token", "num_padding_at_beginning"), "no reward model is DeepSpeed-Chat's")
+    idle = idle_model_flags(models, reward)
     if not models and reward and not reward.is_decoder_scorer:
         reason = "this classifier reads the last user turn and the answer as a text pair"
         idle |= dict.fromkeys(("prompt_format", "system_prompt", "chat_template_kwargs"), reason)

@@ -17,7 +17,7 @@ from tercet.data.template import Template
 from tercet.data.tokens import Encoder, Question
 from tercet.models.loading import Checkpoint, open_checkpoint
 from tercet.runtime.log import say
-from tercet.runtime.text import printable
+from tercet.runtime.text import losses, printable
 from tercet.stages.common.formats import format_notes, template_of
 
 # With no model, a byte stands for a token, and lengths are divided by this.
@@ -56,8 +56,7 @@ def preview(source: Source, config: DataConfig) -> None:
             continue
         limit = (third.max_prompt_seq_len if step == 3 else first.max_seq_len) or 0
         encoded = encode_examples(source.train, encode, template, unit * limit, Cache(config.data_output_path))
-        losses = "".join(f"; {count:,} {reason}" for reason, count in encoded.counts.items())
-        say(f"step {step}", f"{len(encoded.rows):,} rows kept{losses}")
+        say(f"step {step}", f"{len(encoded.rows):,} rows kept{losses(encoded.counts)}")
         if len(encoded.lengths):
             sizes = np.ceil(np.percentile(encoded.lengths, [50, 90, 99, 100]) / unit)
             spread = "median {:,.0f}, 90% {:,.0f}, 99% {:,.0f}, longest {:,.0f}".format(*sizes)
@@ -66,7 +65,7 @@ def preview(source: Source, config: DataConfig) -> None:
     if samples:
         step, row = samples[0]
         print(f"\nThe first row of step {step}" + ", with the trained tokens in ⟦ ⟧" * (step == 1) + ":\n")
-        print(textwrap.indent("\n".join(map(printable, _marked(row, template).split("\n"))), "  "))
+        print(textwrap.indent(printable(_marked(row, template), "\n"), "  "))
 
 
 def _marked(row: Any, template: Template) -> str:

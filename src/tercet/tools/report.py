@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tercet.config.errors import UsageError
 from tercet.config.report import ReportConfig
+from tercet.data.order import evenly_spaced
 from tercet.runtime.dashboard import DASHBOARDS
 from tercet.runtime.results import REPORT, TITLES, Record, Results, is_run, read_results
 from tercet.runtime.text import dispensable, number, printable
@@ -196,16 +197,11 @@ def _answers(shown: Shown) -> str:
         rows = (f"<tr><td>{_block(old['prompt'])}</td>{_answer(old)}{_answer(new)}</tr>" for old, new in pairs)
         return f"<table>{head}{''.join(rows)}</table>"
 
-    first = _spaced(list(range(len(answers))), SHOWN_ANSWERS)
-    more = _spaced([index for index in range(len(answers)) if index not in first], FOLDED_ANSWERS)
+    first = evenly_spaced(range(len(answers)), SHOWN_ANSWERS)
+    more = evenly_spaced([index for index in range(len(answers)) if index not in first], FOLDED_ANSWERS)
     folded = f"<details><summary>{len(more)} more</summary>{table(more)}</details>" if more else ""
     heading = f"Held-out answers <small>· {_text(shown.name)}, {len(first)} of {len(answers):,}</small>"
     return f"<h3>{heading}</h3>{table(first)}{folded}"
-
-
-def _spaced(indices: list[int], most: int) -> list[int]:
-    count = min(most, len(indices))
-    return [indices[n * len(indices) // count] for n in range(count)]
 
 
 def _answer(row: Record) -> str:
@@ -231,8 +227,8 @@ def _block(text: str) -> str:
     """It keeps its lines. Of a very long text, it keeps both ends."""
     if (extra := len(text) - SHOWN_CHARACTERS) > 0:
         text = f"{text[: SHOWN_CHARACTERS // 2]}\n[{extra:,} more characters]\n{text[-SHOWN_CHARACTERS // 2 :]}"
-    return '<div class="text">' + "\n".join(map(_text, text.strip("\n").expandtabs(4).split("\n"))) + "</div>"
+    return '<div class="text">' + _text(text.strip("\n").expandtabs(4), "\n") + "</div>"
 
 
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+def _text(text: str, keep: str = "") -> str:
+    return html.escape(printable(text, keep))

@@ -14,11 +14,13 @@ from tercet.config.tools import ScoreConfig
 from tercet.data.layouts import Example
 from tercet.runtime import ranks
 from tercet.runtime.failures import explained
+from tercet.runtime.text import losses
 from tercet.stages.common.formats import format_notes
+from tercet.stages.rlhf.inputs import open_model
 from tercet.stages.rlhf.reward_model import RewardModel, label_index
 from tercet.tools.comparison import rate_of, rate_text
 from tercet.tools.held_out import rows_to_judge
-from tercet.tools.models import frozen_reward_model, idle_notes, open_model, start
+from tercet.tools.models import frozen_reward_model, idle_notes, start
 
 # Rows that are scored before their lines are printed.
 CHUNK = 128
@@ -68,8 +70,8 @@ def _score(model: RewardModel, rows: Sequence[Example]) -> list[dict[str, float]
 
 
 def _summarise(rows: Sequence[Example], scored: list[dict[str, float]], cut: int) -> None:
-    losses = {"rows without a prompt or an answer": scored.count({}), "answers cut to fit the model": cut}
-    _note("rows", f"{len(rows):,}" + "".join(f"; {count:,} {what}" for what, count in losses.items() if count))
+    counts = {"rows without a prompt or an answer": scored.count({}), "answers cut to fit the model": cut}
+    _note("rows", f"{len(rows):,}{losses(counts)}")
     for side in SIDES:
         if values := [scores[side] for scores in scored if side in scores]:
             _note(side, f"mean {statistics.fmean(values):.3f}, spread {statistics.pstdev(values):.3f}")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tercet.config.base import StepConfig
 from tercet.data.layouts import Example
+from tercet.data.order import evenly_spaced
 from tercet.data.template import Template
 from tercet.models.loading import Checkpoint
 
@@ -16,7 +17,8 @@ def template_of(checkpoint: Checkpoint, config: StepConfig, examples: Sequence[E
     earlier = checkpoint.manifest
     prompt_format: str = config.prompt_format
     if prompt_format == "auto":
-        is_chat = checkpoint.tokenizer.chat_template or not any(isinstance(row.prompt, str) for row in _few(examples))
+        has_strings = any(isinstance(row.prompt, str) for row in evenly_spaced(examples, SAMPLE))
+        is_chat = checkpoint.tokenizer.chat_template or not has_strings
         prompt_format = earlier.prompt_format if earlier else "chat" if is_chat else "raw"
     system_prompt, variables = config.system_prompt, config.template_variables()
     if earlier:
@@ -28,7 +30,7 @@ def template_of(checkpoint: Checkpoint, config: StepConfig, examples: Sequence[E
 def format_notes(
     config: StepConfig, template: Template, checkpoint: Checkpoint, examples: Sequence[Example]
 ) -> Iterator[tuple[str, str]]:
-    examples = list(_few(examples))
+    examples = evenly_spaced(examples, SAMPLE)
     raw = sum(template.prompt_format == "raw" and isinstance(row.prompt, str) for row in examples)
     yield "format", "raw: prompts and answers are joined as written" if raw else "chat: through the chat template"
     if (earlier := checkpoint.manifest) and earlier.prompt_format != template.prompt_format:
@@ -44,7 +46,3 @@ def format_notes(
     for name in config.template_variables() or ():
         if name not in template.tokenizer.get_chat_template():
             yield "no effect", f"--chat_template_kwargs: the template has no variable {name}"
-
-
-def _few(examples: Sequence[Example]) -> Sequence[Example]:
-    return examples[:: len(examples) // SAMPLE + 1]

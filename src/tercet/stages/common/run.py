@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -17,6 +17,7 @@ from tercet.config.errors import NothingToDo, UsageError
 from tercet.data.cache import Lazy, chained
 from tercet.data.encoded import encode_examples, mixed
 from tercet.data.layouts import Example
+from tercet.data.order import evenly_spaced
 from tercet.data.packing import token_count
 from tercet.data.splits import Selection, cache_of
 from tercet.data.template import Template
@@ -32,6 +33,7 @@ from tercet.runtime.engine import Engine, Settings, engine_settings, shard_froze
 from tercet.runtime.failures import explained
 from tercet.runtime.log import RunLog, say
 from tercet.runtime.manifest import Manifest
+from tercet.runtime.text import losses
 
 Config = TypeVar("Config", bound=StepConfig)
 Encoded = TypeVar("Encoded")
@@ -75,20 +77,15 @@ class Run(Generic[Config]):
         sides = []
         for name, parts in (("training", selection.train_parts), ("held-out", selection.held_out_parts)):
             encoded = [encode_examples(part, encode, self.template, limit, cache_of(config)) for part in parts]
-            counts = sum((each.counts for each in encoded), Counter[str]())
-            losses = "".join(f"; {count:,} {reason}" for reason, count in counts.items())
+            lost = losses(sum((each.counts for each in encoded), Counter[str]()))
             sides.append(chained([each.rows for each in encoded]))
             if not sides[0]:
-                raise UsageError(
-                    f"No training row is left at {flag} {limit}{losses}. Raise the limit, or mend the rows."
-                )
-            say("rows", f"{len(sides[-1]):,} {name}, of up to {limit:,} tokens{losses}")
+                raise UsageError(f"No training row is left at {flag} {limit}{lost}. Raise the limit, or mend the rows.")
+            say("rows", f"{len(sides[-1]):,} {name}, of up to {limit:,} tokens{lost}")
             if config.data_weights and name == "training":
                 sides[0] = self._mixed([each.rows for each in encoded])
-        self.row_tokens = fmean(
-            len(r.tokens) if isinstance(r, Question) else token_count([r])
-            for r in sides[0][:: len(sides[0]) // 100 + 1]
-        )
+        few: list[Any] = evenly_spaced(sides[0], 100)
+        self.row_tokens = fmean(len(row.tokens) if isinstance(row, Question) else token_count([row]) for row in few)
         if not sides[1]:
             flags = [name for name in asdict(self.config) if name.startswith("eval_")]
             say_idle(self.config, dict.fromkeys(flags, "there are no held-out rows, so the run does not evaluate"))

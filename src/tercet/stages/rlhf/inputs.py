@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tercet.config.errors import UsageError
 from tercet.config.rlhf import RlhfConfig
+from tercet.config.tools import ToolConfig
 from tercet.data.splits import cache_of
 from tercet.data.text import read_texts
 from tercet.data.tokens import Question
@@ -55,17 +56,17 @@ def open_inputs(config: RlhfConfig) -> Inputs:
     algorithm = resolve(config, ranks.count(), sampler_has_logprobs=config.rollout_backend != "deepspeed")
     functions = [load_function(name) for name in config.reward_fn]
     judge = load_function(config.eval_reward_fn) if config.eval_reward_fn else None
-    actor = _open(config, config.actor_model_name_or_path)
+    actor = open_model(config.actor_model_name_or_path, config)
     actor.require_language_model()
-    reward = _open(config, config.reward_path) if config.reward_path else None
+    reward = open_model(config.reward_path, config) if config.reward_path else None
     if reward:
         label_index(reward, config.reward_label)
     critic = _open_critic(config, actor, reward) if algorithm.advantage.needs_critic else None
     if borrowers := dict.fromkeys(each.path for each in (actor, reward, critic) if each and each.tokenizer_path):
         say("tokenizer", f"{config.tokenizer_name_or_path}, for {' and '.join(borrowers)}")
-    else:
-        say_idle(config, {"tokenizer_name_or_path": "every model has a tokenizer of its own"})
-    _say_where_it_reads(config, reward)
+    if reward and reward.deepspeed_chat_file:
+        _say_where_it_reads(config, reward)
+    say_idle(config, idle_model_flags([actor, critic], reward))
     plain_text: Sequence[str] = []
     if (name := config.unsupervised_dataset_name) and config.unsup_coef:
         subset = config.unsupervised_dataset_config_name
@@ -74,28 +75,37 @@ def open_inputs(config: RlhfConfig) -> Inputs:
     return Inputs(actor, reward, critic, functions, judge, plain_text)
 
 
-def _open(config: RlhfConfig, path: str) -> Checkpoint:
+def open_model(path: str, config: RlhfConfig | ToolConfig) -> Checkpoint:
     """The models may be of several families, so one that has a tokenizer keeps it."""
     return open_checkpoint(path, config.tokenizer_name_or_path, prefer_own=True)
 
 
-def _say_where_it_reads(config: RlhfConfig, reward: Checkpoint | None) -> None:
+def idle_model_flags(models: Sequence[Checkpoint | None], reward: Checkpoint | None) -> dict[str, str]:
+    """Flags that these models have no use for, with the reason."""
+    idle = {}
+    if not any(model and model.tokenizer_path for model in (*models, reward)):
+        idle["tokenizer_name_or_path"] = "every model has a tokenizer of its own"
+    if not reward:
+        idle["reward_label"] = "there is no reward model"
     if not reward or not reward.deepspeed_chat_file:
-        flags = "add_eot_token", "num_padding_at_beginning"
-        say_idle(config, dict.fromkeys(flags, "it only says how to read a reward model that DeepSpeed-Chat trained"))
-        return
+        reason = "it only says how to read a reward model that DeepSpeed-Chat trained"
+        idle |= dict.fromkeys(("add_eot_token", "num_padding_at_beginning"), reason)
+    elif reward.tokenizer.eos_token == END_MARKER:
+        idle["add_eot_token"] = "the reward model's tokenizer has that token already"
+    else:
+        idle["num_padding_at_beginning"] = "rows are not padded, so the score is read where the text ends"
+    return idle
+
+
+def _say_where_it_reads(config: RlhfConfig, reward: Checkpoint) -> None:
     marker = deepspeed_chat_template(reward, "raw", config.add_eot_token).encode(END_MARKER)
     place = "just before" if reads_before_marker(reward, config) else "at the end of"
     say("reward", f"DeepSpeed-Chat's: read {place} {END_MARKER}, which takes {len(marker)} of its tokens")
-    if reward.tokenizer.eos_token == END_MARKER:
-        say_idle(config, {"add_eot_token": "the reward model's tokenizer has that token already"})
-    else:
-        say_idle(config, {"num_padding_at_beginning": "rows are not padded, so the score is read where the text ends"})
 
 
 def _open_critic(config: RlhfConfig, actor: Checkpoint, reward: Checkpoint | None) -> Checkpoint:
     if path := config.critic_model_name_or_path:
-        critic = reward if reward and path == reward.path else _open(config, path)
+        critic = reward if reward and path == reward.path else open_model(path, config)
     elif reward and reward.is_decoder_scorer and reward.config.num_labels == 1 and reward.has_vocabulary_of(actor):
         critic = reward
     else:
