@@ -1,7 +1,5 @@
 """The flags of `tercet pipeline`, and how its file and flags become the command lines of the steps."""
 
-import argparse
-import difflib
 import json
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -11,7 +9,7 @@ import yaml
 from tyro.conf import Suppress
 
 from tercet.config.errors import UsageError
-from tercet.config.parse import as_flag, flags_from, parse
+from tercet.config.parse import as_flag, flags_from, parse, refuse_repeats, suggestion, take_files
 from tercet.config.rlhf import RlhfConfig
 from tercet.config.supervised import RewardConfig, SftConfig
 from tercet.config.tools import CompareConfig
@@ -58,13 +56,11 @@ class PipelineConfig:
 
 def parse_pipeline(arguments: list[str], speak: bool = True) -> PipelineConfig:
     """A section's key beats a shared one, and a flag beats the file. Every step's flags are checked here."""
-    finder = argparse.ArgumentParser(prog="tercet pipeline", add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", action="append", default=[], type=Path, metavar="FILE.yaml")
-    found, rest = finder.parse_known_args(["--help" if word == "-h" else word for word in arguments])
+    files, rest = take_files(["--help" if word == "-h" else word for word in arguments], "tercet pipeline")
     own: Flags = {}
     sections: dict[str, Flags] = {name: {} for name in SECTIONS}
     shared = []
-    for layer in (*map(_from_file, found.config), _grouped(rest)):
+    for layer in (*map(_from_file, files), _grouped(rest)):
         for key, words in sorted(layer.items(), key=lambda item: "." in item[0]):
             section, _, name = key.rpartition(".")
             if key in OWN:
@@ -94,8 +90,8 @@ def _takers(section: str, name: str) -> list[str]:
     candidates = [section] if section else list(SECTIONS)
     takers = [each for each in candidates if name in TYPES[each]]
     if not takers:
-        close = difflib.get_close_matches(name, [key for each in candidates for key in TYPES[each]], n=1)
-        cure = f"Did you mean {close[0]}?" if close else f"See tercet {section or 'STEP'} --help for the flags."
+        close = suggestion(name, [key for each in candidates for key in TYPES[each]])
+        cure = close or f"See tercet {section or 'STEP'} --help for the flags."
         raise UsageError(f"{name} is no flag of {section or 'any step'}. {cure}")
     return [each for each in takers if each != "compare"] if "rlhf" in takers else takers
 
@@ -136,9 +132,7 @@ def _from_file(path: Path) -> Flags:
             continue
         if not isinstance(node, yaml.MappingNode):
             raise UsageError(f"--config {path} has no settings under {section}. Indent a `key: value` per line there.")
-        names = [name.value for name, _ in node.value]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise UsageError(f"--config {path} sets {twice[0]} twice under {section}. Keep one.")
+        refuse_repeats(node, path, f" under {section}")
         for name, value in json.loads(flags.pop(section)[0].partition("=")[2]).items():
             flags[f"{section}.{name}"] = [] if value in (None, []) else as_flag(name, value, TYPES[section].get(name))
     return flags

@@ -20,6 +20,7 @@ from tercet.runtime import ranks, shards
 from tercet.runtime.ema import Ema
 from tercet.runtime.engine_state import EngineState
 from tercet.runtime.log import say
+from tercet.runtime.manifest import read_versioned
 
 FOLDER = "checkpoints"
 FORMAT_VERSION = 1
@@ -71,10 +72,7 @@ def newest(run_folder: Path) -> Saved | None:
 
 def _checked(folder: Path) -> Saved | None:
     try:
-        stored = json.loads((folder / "state.json").read_bytes())
-        if (version := stored.pop("format_version")) > FORMAT_VERSION:
-            raise UsageError(f"{folder} has format {version}; this Tercet reads {FORMAT_VERSION}. Upgrade Tercet.")
-        saved = Saved(**stored)
+        saved = Saved(**read_versioned(folder / "state.json", FORMAT_VERSION))
         mine = list(saved.files)[ranks.rank() :: ranks.count()]
         return saved if all(_checksum(folder / name) == saved.files[name] for name in mine) else None
     except (OSError, ValueError, KeyError, TypeError):

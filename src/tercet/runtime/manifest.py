@@ -54,15 +54,20 @@ def withdraw_manifest(folder: Path) -> None:
     (folder / FILE_NAME).unlink(missing_ok=True)
 
 
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(path.read_bytes())
+    if (version := stored.pop("format_version")) > newest:
+        raise UsageError(f"{path} has format {version}, and this Tercet reads {newest}. Upgrade Tercet.")
+    return stored
+
+
 def read_manifest(folder: str | Path) -> Manifest | None:
     """None for a model that Tercet did not make."""
     path = Path(folder) / FILE_NAME
     if not path.is_file():
         return None
     try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored.pop("format_version")) > FORMAT_VERSION:
-            raise UsageError(f"{path} has format {version}, and this Tercet reads {FORMAT_VERSION}. Upgrade Tercet.")
+        stored = read_versioned(path, FORMAT_VERSION)
         return Manifest(**stored | {"shares": [Share(**share) for share in stored["shares"]]})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error}). Restore it, or delete it to use the model alone.") from error
