@@ -36,6 +36,19 @@ def opening(text: str) -> str:
     return " ".join(text.split()[:4])
 
 
+def helpful(dialogues: Path) -> dict[str, list[dict]]:
+    """HH's pairs. Those of a fifth of the first turns are held out, since a dialogue gives a pair at each turn."""
+    with gzip.open(dialogues, "rt", encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in lines]
+    first_turns = [row["chosen"].partition("\n\nAssistant:")[0] for row in rows]
+    distinct = sorted(set(first_turns))
+    held_out = set(random.Random(0).sample(distinct, len(distinct) // 5))
+    return {
+        name: [row for row, turn in zip(rows, first_turns, strict=True) if (turn in held_out) == side]
+        for name, side in (("pairs", False), ("pairs_held_out", True))
+    }
+
+
 def sums() -> dict[str, list[dict]]:
     """Every sum of two two-digit numbers, in one order only, so that no held-out sum is trained on in reverse."""
     generator = random.Random(0)
@@ -90,6 +103,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     tasks = parser.add_subparsers(dest="task", required=True)
     tasks.add_parser("sentiment").add_argument("snippets", type=Path, help="movieReviewSnippets_GroundTruth.txt")
+    tasks.add_parser("helpful").add_argument("dialogues", type=Path, help="helpful-base/test.jsonl.gz")
     tasks.add_parser("sums")
     for task in tasks.choices.values():
         task.add_argument("folder", type=Path, help="where the JSON Lines files go")
@@ -99,5 +113,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.task == "arithmetic":
         print(f"{arithmetic(args.model, args.held_out):.3f}")
+    elif args.task == "sentiment":
+        write(sentiment(args.snippets), args.folder)
     else:
-        write(sentiment(args.snippets) if args.task == "sentiment" else sums(), args.folder)
+        write(helpful(args.dialogues) if args.task == "helpful" else sums(), args.folder)
