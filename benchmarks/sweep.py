@@ -13,9 +13,10 @@ from run import ON_GPU, save_models, time_tercet
 from workloads import WORKLOADS, Workload, make_rows
 
 BASE = WORKLOADS["W1"] if ON_GPU else Workload("ppo", "small", 64, answer_tokens=64, prompt_tokens=64)
-# The cache takes what memory allows, so this holds it to four rows.
+# The cache takes what memory allows, so this holds it to four rows. It also shortens the start-up, which is not timed.
 SMALL_CACHE = """
-import tercet.cli, tercet.rollout.engine as engine
+import tercet.cli, tercet.rollout.engine as engine, tercet.stages.rlhf.roles as roles
+roles.CALIBRATION_ANSWERS = (2, 2)
 real = engine.Decoder
 engine.Decoder = lambda policy, sampling, slots, *rest, **named: real(policy, sampling, min(slots, 4), *rest, **named)
 tercet.cli.main()
