@@ -68,6 +68,7 @@ def read_manifest(folder: str | Path) -> Manifest | None:
         return None
     try:
         stored = read_versioned(path, FORMAT_VERSION)
-        return Manifest(**stored | {"shares": [Share(**share) for share in stored["shares"]]})
+        stored["shares"] = [Share(**share) for share in stored["shares"]]
+        return Manifest(**stored)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error}). Restore it, or delete it to use the model alone.") from error
