@@ -1,4 +1,5 @@
 # A reward model from people's preferences between dialogues. docs/learning.md says how to make the data.
+# eval/accuracy should be near 0.69 at step 118, the last, where always picking the longer answer gets 0.63.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 data_path: ../../output/helpful/data/pairs.jsonl
 eval_data_path: ../../output/helpful/data/pairs_held_out.jsonl
