@@ -79,7 +79,7 @@ def recorded(model, folder, **changes):
 def test_chat_streams_what_transformers_generates(kind, tool, tmp_path, monkeypatch):
     model, tokenizer = tiny.save_model(tmp_path / kind, kind), tiny.make_tokenizer()
     pieces = []
-    monkeypatch.setattr("tercet.tools.chat.printable", lambda text: pieces.append(text) or text)
+    monkeypatch.setattr("tercet.tools.chat.printable", lambda text, _: pieces.append(text) or text)
     out = tool("chat", "How was the zoo?\n", model_name_or_path=model, top_k=1, max_answer_seq_len=12).out
     prompt = tokenizer("\n\nHuman: How was the zoo?\n\nAssistant:", return_tensors="pt").input_ids
     expected = transformers.AutoModelForCausalLM.from_pretrained(model).generate(prompt, max_new_tokens=12)
