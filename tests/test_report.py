@@ -24,7 +24,7 @@ from tercet.config.parse import parse
 from tercet.config.report import ReportConfig
 from tercet.models import card
 from tercet.runtime.intervals import mean_interval, share_interval
-from tercet.runtime.results import read_results
+from tercet.runtime.results import Results, read_results
 from tercet.runtime.verdict import verdict_of
 from tercet.tools import plots, report
 
@@ -118,6 +118,14 @@ def test_step_3s_verdict_compares_each_prompt_with_itself(after, judge, outcome,
     verdict = verdict_of(read_results(logged(tmp_path / "run", [0, 5, 10, 15], after, judge)))
     assert verdict.outcome == outcome
     assert words in verdict.headline
+
+
+@pytest.mark.parametrize(
+    ("after", "outcome", "words"), [(6.0, "good", "fell"), (6.375, "unclear", "barely changed"), (7.0, "bad", "rose")]
+)
+def test_a_loss_must_move_by_more_than_a_rounding(after, outcome, words, tmp_path):
+    verdict = verdict_of(Results(tmp_path, {}, [{"step": 0, "eval/loss": 6.377}, {"step": 1, "eval/loss": after}], []))
+    assert (verdict.outcome, verdict.headline.partition(":")[0]) == (outcome, f"The held-out loss {words}")
 
 
 def test_one_page_holds_three_steps_and_an_unfinished_run_with_no_held_out_rows(world, flags, tmp_path):

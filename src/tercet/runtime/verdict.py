@@ -12,6 +12,8 @@ from tercet.runtime.text import number
 
 Outcome = Literal["good", "unclear", "bad"]
 MOVES = {1: "rose", 0: "did not clearly change", -1: "fell"}
+# Of a loss. A smaller change may not even show in its three digits.
+LEAST_CHANGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,18 @@ def verdict_of(results: Results) -> Verdict:
 
 
 def _of_loss(first: Record, last: Record) -> Verdict:
-    fell = last["eval/loss"] < first["eval/loss"]
-    headline = f"The held-out loss {'fell' if fell else 'did not fall'}: {_moved(first, last, 'eval/loss')}."
+    before, after = first["eval/loss"], last["eval/loss"]
+    outcome: Outcome = (
+        "unclear" if abs(after - before) <= LEAST_CHANGE * before else "good" if after < before else "bad"
+    )
+    move = {"good": "fell", "unclear": "barely changed", "bad": "rose"}[outcome]
+    headline = f"The held-out loss {move}: {_moved(first, last, 'eval/loss')}."
     details = []
     if "eval/perplexity" in last:
         details.append(f"Perplexity: {_moved(first, last, 'eval/perplexity')}.")
     if "eval/accuracy" in last:
         details.append(f"It favours the chosen answer in {last['eval/accuracy']:.1%} of the held-out pairs.")
-    return Verdict("good" if fell else "bad", headline, details)
+    return Verdict(outcome, headline, details)
 
 
 def _of_scorer(last: Record) -> Verdict:
