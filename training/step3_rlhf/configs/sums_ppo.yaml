@@ -1,5 +1,5 @@
 # PPO on two-digit sums, with a checked reward. docs/learning.md says how to make the data, and what the model learns.
-# eval/reward should go from about 0.07 to over 0.5 by step 16. The critic starts from the actor, with a zero head.
+# eval/reward should go from about 0.07 to about 0.5 by step 16. The critic starts from the actor, with a zero head.
 actor_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 data_path: ../../output/sums/data/prompts.jsonl
 eval_data_path: ../../output/sums/data/prompts_held_out.jsonl
