@@ -6,6 +6,7 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 from tercet.config.supervised import SftConfig
+from tercet.models import linear
 from tercet.models.compiling import DYNAMO, WORK_THAT_REPAYS, wants_compiling
 from tercet.runtime.log import RunLog
 
@@ -34,6 +35,16 @@ def test_compiled_ppo_gives_the_same_run_and_stops_compiling_as_lengths_change(f
     tiny.assert_same_run(tmp_path / "out", tmp_path / "plain")
     assert len({step["rollout/answer_length"] for step in steps[2:]}) > 2
     assert 0 < counts[1] == counts[-1]
+
+
+@pytest.mark.parametrize("has_avx512", [False, True])
+@torch.no_grad()
+def test_a_compiled_product_leaves_onednn_out(has_avx512, graphs, monkeypatch):
+    monkeypatch.setattr(linear, "HAS_AVX512", has_avx512)
+    x, weight = torch.ones(4, 256), torch.ones(2048, 256)
+    assert (torch.compile(linear.linear)(x, weight) == 256).all()
+    (graph,) = graphs
+    assert "mkldnn" not in graph.code
 
 
 def test_auto_compiles_only_a_long_run_on_a_gpu():

@@ -20,7 +20,8 @@ FEW_ROWS = 32
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, by the faster way."""
-    if not _applies(weight) or not x.numel():
+    # Inductor fails on this call of oneDNN's op.
+    if not _applies(weight) or not x.numel() or torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
     if HAS_AVX512:
         return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
